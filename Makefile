@@ -8,8 +8,9 @@ RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count()
 RECIPES ?= bf16,nvfp4_hadamard,if4_hadamard,if4_mseden
 SEEDS ?= 0
 DIR ?= runs/compare
+CUDA_TORCH ?= 2.11.0
 
-.PHONY: train compare test lint
+.PHONY: train compare test lint rehearse gpu-check
 
 train: .venv/.train
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) train.py $(ARGS)
@@ -38,3 +39,10 @@ $(BIN)/pip:
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev,eval,mac]"
 	touch $@ .venv/.train
+
+# The null device needs a CUDA build of torch, which brings its own Triton and setuptools.
+.venv-cuda/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -vE '^(torch|triton|setuptools)==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install --quiet --constraint .venv-cuda/constraints.txt torch==$(CUDA_TORCH) --editable .
+	touch $@

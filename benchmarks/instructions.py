@@ -23,10 +23,9 @@ from triton.backends.compiler import GPUTarget
 
 from ifformats import FORMATS, load_recipe
 from ifformats.formats import FormatLike, get_format
-from ifformats.kernels.packing import unpack
-from ifformats.kernels.quantize import quantize
-from ifformats.layers.plan import Pass, plan_for
-from ifformats.quantizers.ops import specs_of
+from ifformats.kernels.gpu.launch import dequantize, quantize
+from ifformats.kernels.outputs import Packed
+from ifformats.layers.plan import plan_for
 from ifformats.quantizers.quantizer import Quantizer
 from ifformats.recipe import shipped_recipes
 from ifformats.tables import print_table
@@ -79,22 +78,18 @@ def compile_only(arch: int) -> Iterator[list[dict[str, Any]]]:
 
 def _launch(row: Any, column: Any, shape: tuple[int, int] = SHAPE, dtype: torch.dtype = torch.bfloat16) -> None:
     outputs = quantize(torch.empty(shape, dtype=dtype), row, column, torch.zeros((), dtype=torch.int64), None)
-    for spec, length in ((row, shape[1]), (column, shape[0])):
-        if spec is not None and spec.packed:
-            codes, scales, tensor_scale = outputs[-3:]
-            unpack(codes, scales, tensor_scale, spec.length(length), dtype, spec)
+    for values, spec, length in zip(outputs, (row, column), reversed(shape), strict=True):
+        if isinstance(values, Packed):
+            dequantize(values, spec.length(length), dtype, spec)
 
 
 def _plain(format: FormatLike, packed: bool = False, **options: Any) -> tuple[Any, None]:
     return replace(Quantizer(get_format(format), **options).spec(), packed=packed), None
 
 
-def _passes(recipe: str, overrides: dict[str, Any] | None = None) -> Iterator[tuple[str, list[Any]]]:
-    plan = plan_for(load_recipe(recipe, overrides))
-    passes: dict[str, Pass] = {"gradient": plan.grad[True][True]}
-    for name, route in (("input", plan.input), ("weight", plan.weight)):
-        passes |= {name: route.both_packed or route.both or route.forward, f"{name} again": route.backward}
-    return ((name, specs_of(each.job)) for name, each in passes.items() if each.has_row or each.has_column)
+def _reads(recipe: str, overrides: dict[str, Any] | None = None) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    reads = plan_for(load_recipe(recipe, overrides), saves_packed=True).reads
+    return ((name, (read.row, read.column)) for name, read in reads.items())
 
 
 def cases() -> dict[str, Callable[[], None]]:
@@ -104,10 +99,10 @@ def cases() -> dict[str, Callable[[], None]]:
     found["quantize own format, stochastic"] = partial(_launch, *_plain(own, True, rounding="stochastic"))
     found["searched if4"] = partial(_launch, *_plain("if4", search=True))
     for recipe in shipped_recipes():
-        found |= {f"{recipe} {name}": partial(_launch, *specs) for name, specs in _passes(recipe)}
-    for name, specs in _passes("if4_hadamard", {"forward.rotation": 32, "forward.input.format": None}):
+        found |= {f"{recipe} {name}": partial(_launch, *specs) for name, specs in _reads(recipe)}
+    for name, specs in _reads("if4_hadamard", {"forward.rotation": 32, "forward.input.format": None}):
         found[f"rotated forward {name}"] = partial(_launch, *specs)
-    for name, specs in _passes("if4_hadamard"):
+    for name, specs in _reads("if4_hadamard"):
         found[f"odd float32 {name}"] = partial(_launch, *specs, (77, 150), torch.float32)
         found[f"one float16 token {name}"] = partial(_launch, *specs, (1, 1024), torch.float16)
     found["odd vector"] = partial(_launch, *_plain("if4", True, rounding="stochastic"), (1, 1))

@@ -1,4 +1,4 @@
-"""Number formats as data records. Both quantizers read a format's numbers; nothing reads its name."""
+"""Number formats as data records. The back ends read a format's numbers; nothing reads its name."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,10 @@ from typing import Any
 
 from ifformats.checks import check_choice, check_keys, check_number
 from ifformats.errors import InputError, unknown
-from ifformats.kernels.spec import E4M3_MAX, Grid
+from ifformats.kernels.spec import E4M3, E8M0, Grid, ScaleType
 
 GROUP_SIZES = (8, 16, 32, 64, 128)
-SCALE_TYPES = ("e4m3", "e8m0")
+SCALE_TYPES = {"e4m3": E4M3, "e8m0": E8M0}
 MOST_CANDIDATES = 8
 MOST_MAGNITUDES = 128
 
@@ -64,7 +64,7 @@ class Format:
     candidates: Sequence[Any]
     group: int = 16
     scale: str = "e4m3"
-    top: float = E4M3_MAX
+    top: float = E4M3.largest
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -72,14 +72,18 @@ class Format:
         if not isinstance(self.candidates, list | tuple) or not 1 <= len(self.candidates) <= MOST_CANDIDATES:
             raise InputError(f"format {self.name!r} needs a list of 1 to {MOST_CANDIDATES} candidates")
         object.__setattr__(self, "candidates", tuple(map(_candidate, self.candidates)))
-        object.__setattr__(self, "top", check_number("top", self.top, 1, E4M3_MAX))
         check_choice("group", self.group, GROUP_SIZES)
         check_choice("scale", self.scale, SCALE_TYPES)
-        if self.scale == "e8m0" and any(candidate.stretch != 1 for candidate in self.candidates):
+        object.__setattr__(self, "top", check_number("top", self.top, 1, self.scale_type.largest))
+        if self.scale_type.is_power_of_two and any(candidate.stretch != 1 for candidate in self.candidates):
             raise InputError(f"format {self.name!r}: stretch needs e4m3 scales; e8m0 holds only powers of two")
 
     def __hash__(self) -> int:
         return hash(self.name)  # every call looks a format up, and its grids are slow to hash
+
+    @property
+    def scale_type(self) -> ScaleType:
+        return SCALE_TYPES[self.scale]
 
     @property
     def grids(self) -> tuple[Grid, ...]:

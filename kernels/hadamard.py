@@ -10,7 +10,7 @@ _FIXED_SIGNS = 0x243F6A8885A308D313198A2E03707344
 
 @functools.cache
 def block_matrix(size: int, fixed_signs: bool) -> torch.Tensor:
-    """diag(signs) @ H, over the largest power of two not above sqrt(size). `Spec.gain` makes it orthogonal."""
+    """diag(signs) @ H, over the largest power of two not above sqrt(size). `Spec.rotation_norm` makes it orthogonal."""
     entries = [
         [(-1.0) ** ((row & column).bit_count() + (fixed_signs and _FIXED_SIGNS >> row & 1)) for column in range(size)]
         for row in range(size)
@@ -20,7 +20,7 @@ def block_matrix(size: int, fixed_signs: bool) -> torch.Tensor:
 
 @functools.cache
 def tensor_core_matrix(
-    size: int, fixed_signs: bool, span: int, dtype: torch.dtype, device: torch.device
+    size: int, fixed_signs: bool, tile: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """A block-diagonal rotation (the identity for size 0), its columns shuffled to give each thread whole groups.
 
@@ -28,6 +28,6 @@ def tensor_core_matrix(
     neighbours once `rotation.rotate` renames them, so a group's peak and error need no traffic between threads.
     """
     matrix = (
-        torch.block_diag(*[block_matrix(size, fixed_signs)] * (span // size)) if size else torch.eye(span, device="cpu")
+        torch.block_diag(*[block_matrix(size, fixed_signs)] * (tile // size)) if size else torch.eye(tile, device="cpu")
     )
-    return matrix.view(span, 4, span // 8, 2).transpose(1, 2).reshape(span, span).to(device, dtype)
+    return matrix.view(tile, 4, tile // 8, 2).transpose(1, 2).reshape(tile, tile).to(device, dtype)

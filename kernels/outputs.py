@@ -1,14 +1,29 @@
 """The tensors that quantizing one operand gives."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
 from ifformats.kernels.spec import Spec
 
 
-def output_layout(rows: int, columns: int, spec: Spec, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Shapes and dtypes: of the codes, scales and tensor scale if the operand is packed, else of its values."""
-    if not spec.packed:
-        return [((rows, spec.length(columns)), dtype)]
+class Packed(NamedTuple):
+    """Each row's codes as a little-endian bit stream, one stored scale a group, and the tensor scale."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    tensor_scale: torch.Tensor
+
+
+# An operand's values: dequantized, or packed.
+Values = torch.Tensor | Packed
+# Replaces amax, given as the int32 bits of FP32 values, by its maximum over the ranks that hold the rest of a matrix.
+ShareAmax = Callable[[torch.Tensor], object]
+
+
+def packed_layout(rows: int, columns: int, spec: Spec) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each part of a `Packed`."""
     groups = spec.group_count(columns)
     return [
         ((rows, groups * (spec.group * spec.bits // 8)), torch.uint8),
@@ -17,6 +32,13 @@ def output_layout(rows: int, columns: int, spec: Spec, dtype: torch.dtype) -> li
     ]
 
 
-def allocate(like: torch.Tensor, rows: int, columns: int, spec: Spec | None) -> tuple[torch.Tensor, ...]:
-    layout = [] if spec is None else output_layout(rows, columns, spec, like.dtype)
-    return tuple(like.new_empty(shape, dtype=dtype) for shape, dtype in layout)
+def allocate(like: torch.Tensor, rows: int, columns: int, spec: Spec) -> Values:
+    """Room for the operand of a matrix of this size."""
+    if spec.packed:
+        return Packed(*(like.new_empty(shape, dtype=dtype) for shape, dtype in packed_layout(rows, columns, spec)))
+    length = spec.length(columns)
+    return like.new_empty_strided((rows, length), (1, rows) if spec.column_major else (length, 1))
+
+
+def tensors_of(values: Values | None) -> tuple[torch.Tensor, ...]:
+    return () if values is None else tuple(values) if isinstance(values, Packed) else (values,)

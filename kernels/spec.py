@@ -1,11 +1,11 @@
-"""The plain numbers that say how to quantize one operand. The kernels and the reference both read them."""
+"""The plain numbers that say how to quantize one operand. Every back end reads them."""
 
 import math
 from dataclasses import astuple, dataclass
+from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
 
-E4M3_MAX = 448.0
 FLOAT32_MAX = 3.4028234663852886e38
 # Bounds that keep every step and its reciprocal finite, from subnormal inputs to the largest.
 SMALLEST_AMAX = 2.0**-112
@@ -15,9 +15,50 @@ LARGEST_TENSOR_SCALE = 1.125 * 2.0**117
 NOISE_RUN = 16
 HASH_MULTIPLIERS = (0x2C1B3C6D, 0x7FEB352D, 0x297A2D39)
 STREAM_STRIDES = (0x632BE5AB, 0x3C6EF372)
-STREAMS_PER_TRIAL = 16
+STREAMS_PER_DRAW = 16
 # Takes a signed 32-bit word to just inside (-1/2, 1/2), so that a value on the grid never moves.
 NOISE_UNIT = 2.0**-32 * (1 - 2.0**-16)
+
+
+class Rounding(StrEnum):
+    NEAREST = "nearest"
+    STOCHASTIC = "stochastic"
+    EDEN = "eden"  # MS-EDEN: values round to nearest, and scales are corrected and rounded stochastically
+
+
+@dataclass(frozen=True)
+class ScaleType:
+    """The unsigned float in which each group's scale is stored."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    largest: float
+
+    @cached_property
+    def bits(self) -> int:
+        return self.exponent_bits + self.mantissa_bits
+
+    @cached_property
+    def is_power_of_two(self) -> bool:
+        """Such a scale is rounded up, as in the MX formats, and has no near neighbours to search or correct with."""
+        return self.mantissa_bits == 0
+
+    @cached_property
+    def needs_tensor_scale(self) -> bool:
+        """Whether its range is narrower than FP32's."""
+        return self.exponent_bits < 8
+
+    @cached_property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (2 - 2 ** (self.exponent_bits - 1))
+
+    @cached_property
+    def smallest(self) -> float:
+        return self.smallest_normal / 2**self.mantissa_bits
+
+
+E4M3 = ScaleType(exponent_bits=4, mantissa_bits=3, largest=448.0)
+E8M0 = ScaleType(exponent_bits=8, mantissa_bits=0, largest=2.0**127)
 
 
 @dataclass(frozen=True)
@@ -59,12 +100,12 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One way to store a group. The trial that errs least wins."""
+class ScaleCandidate:
+    """One way to store a group: a grid, and a scale for it. The candidate with the least error wins."""
 
     grid: int  # index into Spec.grids: the choice that is stored
     stretch: float  # multiplies the scale before it is rounded
-    offset: int  # moves the rounded scale by this many E4M3 codes
+    offset: int  # moves the rounded scale by this many codes
 
 
 @dataclass(frozen=True)
@@ -72,21 +113,21 @@ class Spec:
     """How to treat one GEMM operand, whose groups and rotation run along its last dimension."""
 
     grids: tuple[Grid, ...] = ()  # none: rotate only
-    trials: tuple[Trial, ...] = ()
+    candidates: tuple[ScaleCandidate, ...] = ()
     group: int = 16
     square: bool = False
-    e4m3: bool = True  # otherwise E8M0 scales, and no tensor scale
-    top: float = E4M3_MAX
+    scale_type: ScaleType = E4M3
+    top: float = E4M3.largest  # the scale of the group that holds the tensor's largest magnitude
     # The one factor that makes the tensor scale inexact, or 0 if there are more. With one (4/6: amax / (3 × 2⁹)),
     # values often fall exactly between two BF16 numbers, so dequantizing undoes that rounding to settle the tie.
     odd_factor: float = 0.0
     headroom: float = 1.0
-    stochastic: bool = False
-    choose_after: bool = False
-    eden: bool = False
+    rounding: Rounding = Rounding.NEAREST
+    choose_after: bool = False  # round every candidate stochastically, then keep the one that came out best
     rotation: int = 0
     fresh_signs: bool = False
     packed: bool = False
+    column_major: bool = False  # of dequantized values; packed ones are always row-major
     noise_stream: int = 0
     sign_stream: int = 0
 
@@ -98,8 +139,8 @@ class Spec:
         return hash(astuple(self))
 
     @cached_property
-    def trial_count(self) -> int:
-        return len(self.trials)
+    def candidate_count(self) -> int:
+        return len(self.candidates)
 
     @cached_property
     def grid_count(self) -> int:
@@ -128,16 +169,18 @@ class Spec:
 
         Only a tensor at FP32's very limit then leaves the grid, which is harmless unless it is packed.
         """
-        return self.stochastic and self.e4m3 and 1.01 < self.headroom < self.largest
+        covers = self.rounding == Rounding.STOCHASTIC and not self.scale_type.is_power_of_two
+        return covers and 1.01 < self.headroom < self.largest
 
     @cached_property
-    def reach(self) -> float:
+    def allowed_shortfall(self) -> float:
         """Under stochastic rounding, a scale is raised if it is more than this factor short of the exact one."""
         return self.headroom * (1 - 2.0**-12) if self.never_clips else self.headroom
 
     @cached_property
     def one_scale(self) -> bool:
-        return all(trial.stretch == 1 and trial.offset == 0 for trial in self.trials)
+        """Whether the candidates differ only in their grids."""
+        return all(candidate.stretch == 1 and candidate.offset == 0 for candidate in self.candidates)
 
     @cached_property
     def tie_margin(self) -> float:
@@ -146,24 +189,24 @@ class Spec:
 
     @cached_property
     def needs_amax(self) -> bool:
-        return bool(self.grids) and self.e4m3
+        return bool(self.grids) and self.scale_type.needs_tensor_scale
 
     @cached_property
     def needs_key(self) -> bool:
-        return self.stochastic or self.eden or self.fresh_signs
+        return self.rounding != Rounding.NEAREST or self.fresh_signs
 
     @cached_property
     def choice_shift(self) -> int:
-        """Where a stored scale keeps its group's grid: in E4M3's unused sign bit if that is enough, else a 2nd byte."""
-        return 7 if self.e4m3 and self.grid_count <= 2 else 8
+        """Where a stored scale keeps its group's grid: in its byte's spare bits if they suffice, else in a second."""
+        return self.scale_type.bits if self.grid_count <= 2 ** (8 - self.scale_type.bits) else 8
 
     @cached_property
     def scale_bytes(self) -> int:
         return 2 if self.grid_count > 1 and self.choice_shift == 8 else 1
 
     @cached_property
-    def gain(self) -> float:
-        """The part of the rotation's 1/sqrt(size) that BF16 cannot hold. It is applied to the result."""
+    def rotation_norm(self) -> float:
+        """The part of the rotation's 1/sqrt(size) that is no power of two. It is applied to the result."""
         return math.sqrt(0.5) if self.rotation and self.rotation.bit_length() % 2 == 0 else 1.0
 
     @cached_property
@@ -172,7 +215,7 @@ class Spec:
         return not self.rotation
 
     @cached_property
-    def span(self) -> int:
+    def rotation_tile(self) -> int:
         """The side of the matrix that rotates this operand on tensor cores."""
         return max(self.rotation, 64)
 

@@ -6,8 +6,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from ifformats.quantizers import ops
+from ifformats.quantizers.backends import backend_for
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKENDS = ("reference", "triton")
+BACKENDS = ("reference", "triton", "cpu") if DEVICE == "cpu" else ("reference", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAIN_FORMATS = ("if4", "nvfp4", "nvint4", "mxfp4", "four_over_six")
 # Three candidates: a table, a float with no mantissa, and integers.
@@ -19,6 +22,18 @@ def wide_ranging(*shape, dtype=torch.float32, seed=0):
     generator = torch.Generator().manual_seed(seed)
     rows = 2.0 ** (-20 * torch.rand(*shape[:-1], 1, generator=generator) ** 2)
     return (torch.randn(*shape, generator=generator) * rows * 100).to(DEVICE, dtype)
+
+
+def operands(x, row=None, column=None, key=None, backend="auto"):
+    """The values of the operands that have a spec. A packed one is dequantized again."""
+    read, kernels = ops.Read(row, column), backend_for(backend, x.device)
+    key = None if key is None else torch.tensor(key, device=x.device)
+    both = zip(ops.quantize(x, read, key, kernels), (row, column), reversed(x.shape), strict=True)
+    return [
+        (ops.dequantize(operand, read, columns, x.dtype, kernels) if spec.packed else operand).matrix
+        for operand, spec, columns in both
+        if spec is not None
+    ]
 
 
 def relative_error(actual, expected):

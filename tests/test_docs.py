@@ -29,7 +29,7 @@ def test_python_examples(code, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: "")
-def test_recipe_files_train_on_both_back_ends(text, tmp_path):
+def test_recipe_files_train_on_every_back_end(text, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
     recipe = load_config([f"recipe={tmp_path / 'mine.yaml'}"]).recipe
     assert recipe.forward != load_recipe("if4_hadamard").forward
@@ -38,7 +38,7 @@ def test_recipe_files_train_on_both_back_ends(text, tmp_path):
         torch.manual_seed(0)
         layer = QuantLinear(48, 32, device=DEVICE, recipe=recipe, backend=backend)
         gradients += torch.autograd.grad(layer(x).square().sum(), layer.weight)
-    assert relative_error(*gradients) < 1e-4
+    assert all(relative_error(each, gradients[0]) < 1e-4 for each in gradients[1:])
 
 
 def test_every_ablation_changes_the_recipe():

@@ -12,7 +12,7 @@ import ifformats
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "checks", "tables"},
+    {"errors", "checks", "files", "tables"},
     {"kernels"},
     {"formats", "quantizers"},
     {"recipe", "layers"},
@@ -39,14 +39,16 @@ def test_imports_run_one_way():
             assert LEVELS[below[0]] <= LEVELS[part], f"{path} imports ifformats.{below[0]}"
         assert top not in ("torchtitan", "hydra") or part == "training", f"{path} imports {top}"
         if part == "kernels":
-            assert top in ("torch", "triton", *sys.stdlib_module_names) or below[0] == "kernels", path
+            assert top in ("torch", "triton", "llvmlite", "numpy", "ifformats", *sys.stdlib_module_names), path
     assert not (ROOT / "kernels" / "__init__.py").exists()  # it would hide Hugging Face's package of that name
 
 
 def test_the_library_loads_nothing_heavy():
     script = "import sys; from ifformats import *; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "torch" in loaded and not {"torchtitan", "hydra", "wandb", "datasets", "transformers"} & set(loaded)
+    assert "torch" in loaded and not {"torchtitan", "hydra", "wandb", "datasets", "transformers", "llvmlite"} & set(
+        loaded
+    )
     assert set(ifformats.__all__) <= set(dir(ifformats))
 
 
@@ -70,7 +72,11 @@ def test_a_wheel_and_a_git_url_install_a_copy_that_trains(tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     in_wheel = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert in_wheel == {str(path.relative_to(site)) for path in (site / "ifformats").rglob("*") if path.is_file()}
-    assert {"ifformats/kernels/quantize.py", "ifformats/recipes/if4.yaml", "ifformats/configs/train.yaml"} <= in_wheel
+    assert {
+        "ifformats/kernels/gpu/quantize.py",
+        "ifformats/recipes/if4.yaml",
+        "ifformats/configs/train.yaml",
+    } <= in_wheel
 
     assert str(site) in python("-c", "import ifformats.kernels.spec as s; print(s.__file__)", PYTHONPATH=str(site))
     arguments = ["train", "preset=tiny", "training.steps=2", "validation.interval=0", "run.dir=run"]

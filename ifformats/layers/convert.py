@@ -8,7 +8,7 @@ from torch import nn
 from ifformats.errors import InputError
 from ifformats.layers.linear import QuantLinear
 from ifformats.layers.selection import select_layers
-from ifformats.quantizers.ops import check_backend
+from ifformats.quantizers.backends import check_backend
 from ifformats.recipe import RecipeLike, load_recipe
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ifformats.kernels.spec import Spec
-from ifformats.layers.function import Call, QuantMatmul, Steps
+from ifformats.kernels.arithmetic.scales import decode_scale
+from ifformats.kernels.spec import Rounding, Spec
+from ifformats.layers.function import Call, LinearOps, QuantMatmul
 from ifformats.layers.linear import QuantLinear
-from ifformats.layers.plan import operand_name, plan_for
-from ifformats.quantizers.ops import describe_job, run_job, specs_of
-from ifformats.quantizers.reference.rotation import multiply_blocks, rotation_matrix
-from ifformats.quantizers.reference.scales import decode_scale
+from ifformats.layers.plan import Saved, plan_for
+from ifformats.quantizers.backends import Backend, backend_for
+from ifformats.quantizers.operand import Operand
+from ifformats.quantizers.ops import Read, quantize
+from ifformats.quantizers.rotation import multiply_blocks, rotation_matrix
 from ifformats.recipe import Recipe
-from ifformats.recipe.records import OPERANDS
 
 # By operand, such as "wgrad.grad", or by product, such as "wgrad"; then by measure. None stands for not finite.
 Findings = dict[str, dict[str, float | None]]
@@ -27,49 +28,37 @@ Watcher = Callable[[str, QuantLinear, torch.Tensor, torch.Tensor, torch.Tensor],
 _CLIP_TOLERANCE = 1 + 2.0**-18
 
 
-class _Recorder(Steps):
-    """Notes what went into each quantizer, and what each GEMM was given."""
+class _Recorder(LinearOps):
+    """Notes, by operand, what went into its quantizer, what came out, and the spec."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, tuple[torch.Tensor, Spec]] = {}
-        self.operands: dict[str, torch.Tensor] = {}
+        self.quantized: dict[str, tuple[torch.Tensor, torch.Tensor, Spec]] = {}
 
     def quantize(
-        self, matrix: torch.Tensor, job: str, key: torch.Tensor | None, backend: str, shards: str
-    ) -> list[torch.Tensor]:
-        for source, spec in zip((matrix, matrix.T), specs_of(job), strict=True):
-            if spec is not None and spec.trials:
-                self.sources[operand_name(spec)] = source.detach(), spec
-        return super().quantize(matrix, job, key, backend, shards)
-
-    def unrotate_weight(self, operand: torch.Tensor, job: str, key: torch.Tensor | None, columns: int) -> torch.Tensor:
-        self.operands["dgrad.weight"] = operand.detach()
-        return super().unrotate_weight(operand, job, key, columns)
-
-    def multiply(self, gemm: str, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        for name, operand in zip(OPERANDS[gemm], (left, right), strict=True):
-            self.operands.setdefault(f"{gemm}.{name}", operand.detach())
-        return super().multiply(gemm, left, right, bias)
+        self, matrix: torch.Tensor, read: Read, key: torch.Tensor | None, backend: Backend, process_group: str
+    ) -> tuple[Operand, Operand]:
+        operands = super().quantize(matrix, read, key, backend, process_group)
+        for name, spec, source in read.sources(matrix.detach()):
+            if spec.candidates:
+                self.quantized[name] = source, operands[read.names.index(name)].matrix.detach(), spec
+        return operands
 
 
 def diagnose(
     recipe: Recipe, x: torch.Tensor, w: torch.Tensor, g: torch.Tensor, key: torch.Tensor, backend: str = "auto"
 ) -> Findings:
     """Run `recipe` on the matrices of Y = X Wᵀ and G = ∂L/∂Y, with the noise of `key`."""
-    plan, recorder = plan_for(recipe), _Recorder()
+    plan, recorder, kernels = plan_for(recipe), _Recorder(), backend_for(backend, x.device)
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_(), w.detach().requires_grad_()]
-        y = QuantMatmul.apply(*leaves, None, key, Call(plan, recorder, backend, True, True, "", "", ""))
+        y = QuantMatmul.apply(*leaves, None, key, Call(plan, recorder, kernels))
         dx, dw = torch.autograd.grad(y, leaves, g)
 
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        found = {
-            name: _measure(source, recorder.operands[name], spec, key, backend)
-            for name, (source, spec) in recorder.sources.items()
-        }
+        found = {name: _measure(*recorded, key, kernels) for name, recorded in recorder.quantized.items()}
         reused = (("dgrad.weight", "forward.weight", plan.weight), ("wgrad.input", "forward.input", plan.input))
         for name, forward, route in reused:
-            if route.from_quantized and name not in found and forward in found:
+            if route.saves is Saved.FORWARD_OPERAND and name not in found and forward in found:
                 found[name] = found[forward]
         x, w, g = x.float(), w.float(), g.float()
         for gemm, quantized, exact in (("forward", y, x @ w.T), ("dgrad", dx, g @ w), ("wgrad", dw, g.T @ x)):
@@ -79,13 +68,13 @@ def diagnose(
 
 
 def _measure(
-    source: torch.Tensor, operand: torch.Tensor, spec: Spec, key: torch.Tensor, backend: str
+    source: torch.Tensor, operand: torch.Tensor, spec: Spec, key: torch.Tensor, backend: Backend
 ) -> dict[str, torch.Tensor]:
     exact = source.float()
     if spec.rotation:
-        exact = multiply_blocks(exact, rotation_matrix(spec, key, exact.device)) * spec.gain
-    steps, is_integer = _groups(source, spec, key, backend)
-    limit = (steps * (spec.largest * spec.gain * _CLIP_TOLERANCE)).repeat_interleave(spec.group, 1)
+        exact = multiply_blocks(exact, rotation_matrix(spec, key, exact.device)) * spec.rotation_norm
+    steps, is_integer = group_choices(source, spec, key, backend)
+    limit = (steps * (spec.largest * spec.rotation_norm * _CLIP_TOLERANCE)).repeat_interleave(spec.group, 1)
     size, nonzero = exact.abs(), exact != 0
     peak = size.amax()  # squares of small gradients would underflow
     found = {
@@ -95,21 +84,24 @@ def _measure(
         "clipped_share": ((size > limit[:, : size.shape[1]]) & (operand != 0)).sum() / nonzero.sum(),
     }
     if spec.rotation and len({grid.is_integer for grid in spec.grids}) > 1:
-        unrotated = replace(spec, rotation=0, fresh_signs=False, eden=False)
-        found["integer_share_unrotated"] = _groups(source, unrotated, key, backend)[1].float().mean()
+        rounding = Rounding.NEAREST if spec.rounding == Rounding.EDEN else spec.rounding  # MS-EDEN needs the rotation
+        unrotated = replace(spec, rotation=0, fresh_signs=False, rounding=rounding)
+        found["integer_share_unrotated"] = group_choices(source, unrotated, key, backend)[1].float().mean()
     return found
 
 
-def _groups(source: torch.Tensor, spec: Spec, key: torch.Tensor, backend: str) -> tuple[torch.Tensor, torch.Tensor]:
+def group_choices(
+    source: torch.Tensor, spec: Spec, key: torch.Tensor | None, backend: Backend, process_group: str = ""
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's whole scale, and whether it chose an integer grid."""
-    _, stored, tensor_scale = run_job(source, _packing_job(spec), key, backend)
-    scale, choice = decode_scale(stored, spec)
+    _, stored, tensor_scale = quantize(source, _packing(spec), key, backend, process_group)[0].packed
+    scale, choice = decode_scale(stored.int(), spec)
     return scale * tensor_scale, torch.tensor([grid.is_integer for grid in spec.grids], device=source.device)[choice]
 
 
 @functools.cache
-def _packing_job(spec: Spec) -> str:
-    return describe_job(replace(spec, packed=True))
+def _packing(spec: Spec) -> Read:
+    return Read(replace(spec, packed=True))
 
 
 def _unit(matrix: torch.Tensor) -> torch.Tensor:

@@ -1,96 +1,54 @@
-"""The three GEMMs of a quantized linear layer.
+"""The three GEMMs of a quantized linear layer: Y = X Wᵀ, dX = G W and dW = Gᵀ X, where G is the gradient of Y.
 
-No chip multiplies these formats, so each operand is quantized, dequantized, and handed to an ordinary matmul. Every
-operand is a matrix with its reduction dimension last, so each product is `left @ right.T`.
+No chip multiplies these formats, so each operand is quantized, dequantized, and handed to an ordinary matmul. Groups
+run along a GEMM's reduction dimension, so X, W and G are each quantized twice: along their rows for one GEMM, and along
+their columns for another. Every operand has its reduction dimension last, so each product is `left @ right.T`.
 """
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from ifformats.layers.plan import Pass, Plan, Route
-from ifformats.quantizers.ops import draw_key, run_job, unpack, unrotate, uses_triton
+from ifformats.kernels.outputs import Packed, tensors_of
+from ifformats.layers.plan import Plan, Route, Saved
+from ifformats.quantizers import ops
+from ifformats.quantizers.backends import Backend
+from ifformats.quantizers.operand import Operand
+from ifformats.quantizers.ops import Read, draw_key, unrotate
 
 
-class Steps:
+class LinearOps:
     """The pieces that a layer's work is made of. To watch them, give the layer an instance of a subclass."""
 
     def quantize(
-        self, matrix: torch.Tensor, job: str, key: torch.Tensor | None, backend: str, shards: str
-    ) -> list[torch.Tensor]:
-        return run_job(matrix, job, key, backend, shards)
+        self, matrix: torch.Tensor, read: Read, key: torch.Tensor | None, backend: Backend, process_group: str
+    ) -> tuple[Operand, Operand]:
+        return ops.quantize(matrix, read, key, backend, process_group)
 
-    def unpack(
-        self, packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str
+    def dequantize(self, operand: Operand, read: Read, columns: int, dtype: torch.dtype, backend: Backend) -> Operand:
+        return ops.dequantize(operand, read, columns, dtype, backend)
+
+    def matmul(
+        self, gemm: str, left: Operand, right: Operand, bias: torch.Tensor | None, backend: Backend
     ) -> torch.Tensor:
-        return unpack(packed, length, dtype, job, backend)
+        return backend.matmul(left, right, bias)
 
-    def unrotate_weight(self, operand: torch.Tensor, job: str, key: torch.Tensor | None, columns: int) -> torch.Tensor:
-        return unrotate(operand.T, job, key, columns).T
 
-    def multiply(self, gemm: str, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return F.linear(left, right, bias)
+class ProcessGroups(NamedTuple):
+    """Under tensor parallelism, the name of the process group whose ranks hold the rest of each matrix."""
+
+    input: str = ""
+    weight: str = ""
+    grad: str = ""
 
 
 class Call(NamedTuple):
-    """What a call needs besides tensors. A `*_shards` names the process group that holds the rest of that tensor."""
+    """What a call needs besides tensors."""
 
     plan: Plan
-    steps: Steps
-    backend: str
-    wants_dgrad: bool
-    wants_wgrad: bool
-    input_shards: str
-    weight_shards: str
-    grad_shards: str
-
-
-def _read(
-    matrix: torch.Tensor, read: Pass, key: torch.Tensor | None, call: Call, shards: str
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The row operand, and the column operand's tensors."""
-    outputs = []
-    if read.has_row or read.has_column:
-        # Without a key, a compiler sees that q, k and v quantize the same input, and does it once.
-        outputs = call.steps.quantize(matrix, read.job, key if read.needs_key else None, call.backend, shards)
-    row, rest = (outputs[0], outputs[1:]) if read.has_row else (matrix, outputs)
-    return row, rest if read.has_column else [matrix.T]
-
-
-def _to_forward(
-    matrix: torch.Tensor, route: Route, wanted_later: bool, key: torch.Tensor | None, call: Call, shards: str
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The forward GEMM's operand, and what to keep for the backward GEMM's."""
-    if wanted_later and route.both is not None:
-        packed = route.both_packed if uses_triton(matrix, call.backend) else None  # a CPU lacks time, not memory
-        return _read(matrix, route.both if packed is None else packed, key, call, shards)
-    operand, _ = _read(matrix, route.forward, key, call, shards)
-    return operand, [operand if route.from_quantized else matrix] if wanted_later else []
-
-
-def _backward_gemm(
-    gemm: str,
-    left: torch.Tensor,
-    kept: list[torch.Tensor],
-    route: Route,
-    keys: tuple[torch.Tensor | None, torch.Tensor | None],
-    columns: int,
-    call: Call,
-    shards: str,
-) -> torch.Tensor:
-    forward_key, key = keys
-    if route.both_packed is not None and len(kept) > 1:
-        right = call.steps.unpack(kept, left.shape[1], left.dtype, route.both_packed.job, call.backend)
-    else:
-        right = kept[0] if route.both is not None else _read(kept[0], route.backward, key, call, shards)[1][0]
-    if not (route.from_quantized and call.plan.forward_rotates):
-        return call.steps.multiply(gemm, left, right, None)
-    # The forward's operand is in the rotated basis. Undo that on whichever matrix has the weight's size.
-    back = (route.forward.job, forward_key, columns)
-    if gemm == "dgrad":
-        return call.steps.multiply(gemm, left, call.steps.unrotate_weight(right, *back), None)
-    return unrotate(call.steps.multiply(gemm, left, right, None), *back)
+    ops: LinearOps
+    backend: Backend
+    process_groups: ProcessGroups = ProcessGroups()
 
 
 class QuantMatmul(torch.autograd.Function):
@@ -98,29 +56,72 @@ class QuantMatmul(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, key: torch.Tensor | None, call: Call
     ) -> torch.Tensor:
-        plan = call.plan
+        plan, ops, backend, groups = call
         forward_key = draw_key([x, w]) if key is None and plan.forward_needs_key else key
-        xq, x_kept = _to_forward(x, plan.input, call.wants_wgrad, forward_key, call, call.input_shards)
-        wq, w_kept = _to_forward(w, plan.weight, call.wants_dgrad, forward_key, call, call.weight_shards)
-        # The weight tells this layer's draw of a key from its siblings'.
-        ctx.save_for_backward(key, forward_key, w if key is None else None, *x_kept, *w_kept)
-        ctx.call, ctx.split, ctx.columns, ctx.has_bias = call, len(x_kept), x.shape[1], bias is not None
-        return call.steps.multiply("forward", xq, wq, bias)
+
+        # The forward GEMM: Y = X Wᵀ.
+        xq, x_saved = _forward_operand(x, plan.input, forward_key, call, groups.input)
+        wq, w_saved = _forward_operand(w, plan.weight, forward_key, call, groups.weight)
+        y = ops.matmul("forward", xq, wq, bias, backend)
+
+        # With no key, the backward pass draws one. The weight tells this layer's draw from its siblings'.
+        ctx.save_for_backward(key, forward_key, w if key is None else None, *x_saved, *w_saved)
+        ctx.call, ctx.split, ctx.features, ctx.has_bias = call, len(x_saved), x.shape[1], bias is not None
+        return y
 
     @staticmethod
     def backward(ctx: Any, g: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("a quantized gradient cannot be differentiated again, so create_graph=True is refused")
-        call, plan = ctx.call, ctx.call.plan
-        key, forward_key, w, *kept = ctx.saved_tensors
+        plan, ops, backend, groups = call = ctx.call
+        key, forward_key, w, *saved = ctx.saved_tensors
         if key is None and plan.backward_needs_key:
-            key = draw_key([g, w, *kept])
-        x_kept, w_kept, keys = kept[: ctx.split], kept[ctx.split :], (forward_key, key)
-
-        gq, (gtq,) = _read(g, plan.grad[int(call.wants_dgrad)][int(call.wants_wgrad)], key, call, call.grad_shards)
+            key = draw_key([g, w, *saved])
+        gq, gtq = ops.quantize(g, plan.grad, key, backend, groups.grad)
         dx = dw = None
-        if call.wants_dgrad:
-            dx = _backward_gemm("dgrad", gq, w_kept, plan.weight, keys, ctx.columns, call, call.weight_shards)
-        if call.wants_wgrad:
-            dw = _backward_gemm("wgrad", gtq, x_kept, plan.input, keys, ctx.columns, call, call.input_shards)
+
+        # The activation-gradient GEMM: dX = G W.
+        if plan.weight.saves is not Saved.NOTHING:
+            wtq = _backward_operand(saved[ctx.split :], g.shape[1], g.dtype, plan.weight, key, call, groups.weight)
+            if plan.weight.stays_rotated:  # undone on W, which is smaller than dX
+                wtq = Operand(wtq.name, unrotate(wtq.matrix.T, plan.weight.forward, forward_key, ctx.features).T)
+            dx = ops.matmul("dgrad", gq, wtq, None, backend)
+
+        # The weight-gradient GEMM: dW = Gᵀ X.
+        if plan.input.saves is not Saved.NOTHING:
+            xtq = _backward_operand(saved[: ctx.split], g.shape[0], g.dtype, plan.input, key, call, groups.input)
+            dw = ops.matmul("wgrad", gtq, xtq, None, backend)
+            if plan.input.stays_rotated:  # undone on dW, which is smaller than X
+                dw = unrotate(dw, plan.input.forward, forward_key, ctx.features)
+
         return dx, dw, g.sum(0) if ctx.has_bias else None, None, None
+
+
+def _forward_operand(
+    matrix: torch.Tensor, route: Route, key: torch.Tensor | None, call: Call, process_group: str
+) -> tuple[Operand, tuple[torch.Tensor, ...]]:
+    """The forward GEMM's operand, and the tensors to save for the backward GEMM's."""
+    operand, transposed = call.ops.quantize(matrix, route.forward, key, call.backend, process_group)
+    if route.saves is Saved.BACKWARD_OPERAND:
+        return operand, tensors_of(transposed.values)
+    if route.saves is Saved.NOTHING:
+        return operand, ()
+    return operand, (matrix if route.saves is Saved.ORIGINAL else operand.matrix,)
+
+
+def _backward_operand(
+    saved: list[torch.Tensor],
+    rows: int,
+    dtype: torch.dtype,
+    route: Route,
+    key: torch.Tensor | None,
+    call: Call,
+    process_group: str,
+) -> Operand:
+    """The transposed operand of the input or the weight, which had this many rows."""
+    if route.saves is not Saved.BACKWARD_OPERAND:
+        return call.ops.quantize(saved[0], route.backward, key, call.backend, process_group)[1]
+    read = route.forward
+    if read.column is not None and read.column.packed:
+        return call.ops.dequantize(Operand(read.names[1], Packed(*saved)), read, rows, dtype, call.backend)
+    return Operand(read.names[1], saved[0])

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from ifformats.layers.centering import center
-from ifformats.layers.function import Call, QuantMatmul, Steps
-from ifformats.layers.plan import plan_for
-from ifformats.quantizers.ops import check_backend, check_dtype
+from ifformats.layers.function import Call, LinearOps, ProcessGroups, QuantMatmul
+from ifformats.layers.plan import all_plans
+from ifformats.quantizers.backends import backend_for, check_backend
+from ifformats.quantizers.ops import check_dtype
 from ifformats.recipe import Recipe, RecipeLike, load_recipe
 
 
@@ -24,7 +25,7 @@ class QuantLinear(nn.Linear):
     in_force: Recipe
     noise_key: torch.Tensor | None
     input_mean: torch.Tensor | None
-    steps = Steps()
+    ops = LinearOps()
 
     def __init__(
         self,
@@ -60,10 +61,10 @@ class QuantLinear(nn.Linear):
         """Follow the recipe's `bf16_from`. A `NoiseSchedule` calls this."""
         if (switched := self.recipe.switched_by(step)) != self._switched:
             self._switched, self.in_force = switched, self.recipe.at_step(step)
-            self._plan = plan_for(self.in_force) if self.in_force.quantizes else None
+            self._plans = all_plans(self.in_force) if self.in_force.quantizes else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self._plan is None:
+        if self._plans is None:
             return F.linear(input, self.weight, self.bias)
         if input.shape[-1:] != (self.in_features,):
             raise RuntimeError(f"this layer takes {self.in_features} features, not a shape of {tuple(input.shape)}")
@@ -84,16 +85,15 @@ class QuantLinear(nn.Linear):
             from ifformats.layers.sharded import sharded_linear
 
             return sharded_linear(self._multiply, x, w, bias, self.recipe.alignment)
-        return self._multiply(x, w, bias, ("", "", ""))
+        return self._multiply(x, w, bias, ProcessGroups())
 
     def _multiply(
-        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, shards: tuple[str, str, str]
+        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, process_groups: ProcessGroups
     ) -> torch.Tensor:
-        assert self._plan is not None
-        learning = torch.is_grad_enabled()
-        call = Call(
-            self._plan, self.steps, self.backend, learning and x.requires_grad, learning and w.requires_grad, *shards
-        )
+        assert self._plans is not None
+        learning, backend = torch.is_grad_enabled(), backend_for(self.backend, x.device)
+        plan = self._plans[learning and x.requires_grad, learning and w.requires_grad, backend.saves_packed]
+        call = Call(plan, self.ops, backend, process_groups)
         matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         return QuantMatmul.apply(matrix, w, bias, self.noise_key, call).view(*x.shape[:-1], w.shape[0])
 

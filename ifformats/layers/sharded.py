@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ifformats.errors import InputError
+from ifformats.layers.function import ProcessGroups
 
 
 def sharded_linear(multiply: Callable[..., torch.Tensor], x: Any, w: Any, bias: Any, alignment: int) -> torch.Tensor:
@@ -22,11 +23,15 @@ def sharded_linear(multiply: Callable[..., torch.Tensor], x: Any, w: Any, bias: 
     group, features = mesh.get_group().group_name, Shard(x.ndim - 1)
     if placement.dim == 0:
         local = x.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-        y = multiply(local, w.to_local(), None if bias is None else bias.to_local(), ("", group, group))
+        y = multiply(
+            local, w.to_local(), None if bias is None else bias.to_local(), ProcessGroups(weight=group, grad=group)
+        )
         return DTensor.from_local(y, mesh, [features], run_check=False)
     own_bias = None
     if bias is not None and bias.placements[0].is_partial():  # centring gives each rank a part of its own to add
         own_bias, bias = bias.to_local(grad_placements=[Replicate()]), None
-    y = multiply(x.redistribute(mesh, [features]).to_local(), w.to_local(), own_bias, (group, group, ""))
+    y = multiply(
+        x.redistribute(mesh, [features]).to_local(), w.to_local(), own_bias, ProcessGroups(input=group, weight=group)
+    )
     partial = DTensor.from_local(y, mesh, [Partial()], run_check=False)
     return partial if bias is None else partial.redistribute(mesh, [Replicate()]) + bias

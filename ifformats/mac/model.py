@@ -5,8 +5,9 @@ import torch
 from ifformats.checks import check_choice
 from ifformats.errors import InputError
 from ifformats.formats import FORMATS, Format
+from ifformats.kernels.arithmetic.elements import decode
+from ifformats.kernels.spec import E4M3
 from ifformats.quantizers.packed import PackedTensor
-from ifformats.quantizers.reference.elements import code_values
 
 LANES = 16
 # By how many of the two groups are integer ones.
@@ -18,7 +19,8 @@ INTEGER_UNIT = 196
 _BIT_25 = 1 << 28  # of a float64's significand, from its top
 _GRIDS = FORMATS["if4"].grids
 # The value of each FP4 code, then of each INT4 code. No quantizer writes INT4's -8, which the units read as 0.
-VALUES = tuple(float(value) if value != -8 else 0.0 for grid in _GRIDS for value in code_values(grid, 4))
+_CODES = torch.arange(16, dtype=torch.int32)
+VALUES = tuple(value if value != -8 else 0.0 for grid in _GRIDS for value in decode(_CODES, grid, 4).tolist())
 
 
 def _decode(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -61,7 +63,7 @@ def integer_dot(
 
 
 def runs_on_mac(format: Format) -> bool:
-    return format.group == LANES and format.scale == "e4m3" and format.grids in (_GRIDS, _GRIDS[:1])
+    return format.group == LANES and format.scale_type == E4M3 and format.grids in (_GRIDS, _GRIDS[:1])
 
 
 def matmul(a: PackedTensor, w: PackedTensor, datapath: str = "paper") -> torch.Tensor:

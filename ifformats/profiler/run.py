@@ -12,7 +12,7 @@ import torch
 from ifformats.layers import QuantLinear
 from ifformats.profiler.costs import cost_rows, macs_by_kind, native_projection, sum_by
 from ifformats.profiler.timing import device_name, measure_ceilings, median_seconds
-from ifformats.profiler.tracing import TracedSteps, integer_shares
+from ifformats.profiler.tracing import TracedOps, integer_shares
 from ifformats.profiler.workload import random_batches, scratch_trainer
 from ifformats.recipe import load_recipe
 from ifformats.training.config import RunConfig
@@ -51,7 +51,7 @@ def profile(config: RunConfig, steps: int, document_length: int | None, trace: P
         device = trainer.device
         for name, layer in trainer.model.named_modules():
             if isinstance(layer, QuantLinear):
-                layer.steps = TracedSteps(_LAYER_TYPES[name.rpartition(".")[2]])
+                layer.ops = TracedOps(_LAYER_TYPES[name.rpartition(".")[2]])
         with integer_shares() as shares:  # this step also compiles the traced blocks
             step()
         with torch.profiler.profile(record_shapes=True) as profiler:

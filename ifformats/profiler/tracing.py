@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ifformats.kernels.spec import Spec
-from ifformats.layers.function import Steps
-from ifformats.layers.plan import operand_name
-from ifformats.quantizers.ops import allocate_outputs, allocate_unpacked, describe_job, run_job, specs_of
+from ifformats.layers.diagnostics import group_choices
+from ifformats.layers.function import LinearOps
+from ifformats.quantizers.backends import BACKENDS, Backend
+from ifformats.quantizers.operand import Operand
+from ifformats.quantizers.ops import Read, dequantize_output, quantize, quantize_outputs
 
 PREFIX = "ifformats|"
 Shares = dict[tuple[str, str], list[float]]
@@ -29,12 +28,6 @@ def integer_shares() -> Iterator[Shares]:
         _integer_shares.pop()
 
 
-def _integer_share(matrix: torch.Tensor, spec: Spec, key: torch.Tensor | None, backend: str, shards: str) -> float:
-    _, scales, _ = run_job(matrix, describe_job(replace(spec, packed=True)), key, backend, shards)
-    is_integer = torch.tensor([grid.is_integer for grid in spec.grids], device=matrix.device)
-    return is_integer[scales.long() >> spec.choice_shift].float().mean().item()
-
-
 def _range(layer: str, kind: str, operand: str, moved: Sequence[torch.Tensor], macs: int = 0) -> Any:
     # No quotes: the trace's writer does not escape them.
     return torch.profiler.record_function(
@@ -44,57 +37,62 @@ def _range(layer: str, kind: str, operand: str, moved: Sequence[torch.Tensor], m
 
 @torch.library.custom_op("ifformats::traced_quantize", mutates_args=())
 def _quantize(
-    layer: str, x: torch.Tensor, key: torch.Tensor | None, job: str, backend: str, shards: str
+    layer: str, x: torch.Tensor, key: torch.Tensor | None, spec_json: str, backend: str, process_group: str
 ) -> list[torch.Tensor]:
-    operands = [(matrix, spec) for matrix, spec in zip((x, x.T), specs_of(job), strict=True) if spec is not None]
+    sources, arguments = Read.from_json(spec_json).sources(x), (key, spec_json, backend, process_group)
     for shares in _integer_shares:
-        for matrix, spec in operands:
+        for name, spec, source in sources:
             if spec.grids:
-                shares[layer, operand_name(spec)].append(_integer_share(matrix, spec, key, backend, shards))
-    two_passes = any(spec.needs_amax for _, spec in operands)
-    moved = [x] * (1 + two_passes) + allocate_outputs(torch.empty_like(x, device="meta"), key, job, backend, shards)
-    names = " + ".join(operand_name(spec) for _, spec in operands)
+                is_integer = group_choices(source, spec, key, BACKENDS[backend], process_group)[1]
+                shares[layer, name].append(is_integer.float().mean().item())
+    two_passes = any(spec.needs_amax for _, spec, _ in sources)
+    moved = [x] * (1 + two_passes) + quantize_outputs(torch.empty_like(x, device="meta"), *arguments)
     # The profiler credits a GPU kernel to the op that launched it, so that op must be inside the range.
-    with _range(layer, "amax + quantize" if two_passes else "quantize", names, moved):
-        return torch.ops.ifformats.quantize(x, key, job, backend, shards)
+    with _range(layer, "amax + quantize" if two_passes else "quantize", " + ".join(each[0] for each in sources), moved):
+        return torch.ops.ifformats.quantize(x, *arguments)
 
 
-@torch.library.custom_op("ifformats::traced_unpack", mutates_args=())
-def _unpack(
-    layer: str, packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str
+@torch.library.custom_op("ifformats::traced_dequantize", mutates_args=())
+def _dequantize(
+    layer: str, packed: list[torch.Tensor], name: str, spec_json: str, columns: int, dtype: torch.dtype, backend: str
 ) -> torch.Tensor:
-    out = allocate_unpacked([torch.empty_like(packed[0], device="meta")], length, dtype, job, backend)
-    with _range(layer, "unpack", operand_name(specs_of(job)[1]), [*packed, out]):
-        return torch.ops.ifformats.unpack(packed, length, dtype, job, backend)
+    arguments = (name, spec_json, columns, dtype, backend)
+    out = dequantize_output([torch.empty_like(packed[0], device="meta")], *arguments)
+    with _range(layer, "unpack", name, [*packed, out]):
+        return torch.ops.ifformats.dequantize(packed, *arguments)
 
 
-@torch.library.custom_op("ifformats::traced_multiply", mutates_args=())
-def _multiply(
-    layer: str, gemm: str, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None
+@torch.library.custom_op("ifformats::traced_matmul", mutates_args=())
+def _matmul(
+    layer: str, gemm: str, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, backend: str
 ) -> torch.Tensor:
     out = left.new_empty(len(left), len(right), device="meta")
     with _range(layer, "GEMM", gemm, [left, right, out], left.numel() * len(right)):
-        return F.linear(left, right, bias)
+        return BACKENDS[backend].matmul(Operand("left", left), Operand("right", right), bias)
 
 
-_quantize.register_fake(lambda layer, *arguments: allocate_outputs(*arguments))
-_unpack.register_fake(lambda layer, *arguments: allocate_unpacked(*arguments))
-_multiply.register_fake(lambda layer, gemm, left, right, bias: left.new_empty(left.shape[0], right.shape[0]))
+_quantize.register_fake(lambda layer, *arguments: quantize_outputs(*arguments))
+_dequantize.register_fake(lambda layer, *arguments: dequantize_output(*arguments))
+_matmul.register_fake(lambda layer, gemm, left, right, bias, backend: left.new_empty(left.shape[0], right.shape[0]))
 
 
-class TracedSteps(Steps):
+class TracedOps(LinearOps):
     def __init__(self, layer: str) -> None:
         self.layer = layer
 
     def quantize(
-        self, matrix: torch.Tensor, job: str, key: torch.Tensor | None, backend: str, shards: str
-    ) -> list[torch.Tensor]:
-        return _quantize(self.layer, matrix.detach(), key, job, backend, shards)
+        self, matrix: torch.Tensor, read: Read, key: torch.Tensor | None, backend: Backend, process_group: str
+    ) -> tuple[Operand, Operand]:
+        def traced(x: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+            return _quantize(self.layer, x.detach(), *arguments)
 
-    def unpack(
-        self, packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str
+        return quantize(matrix, read, key, backend, process_group, traced)
+
+    def dequantize(self, operand: Operand, read: Read, columns: int, dtype: torch.dtype, backend: Backend) -> Operand:
+        arguments = (operand.name, read.spec_json, columns, dtype, backend.name)
+        return Operand(operand.name, _dequantize(self.layer, list(operand.packed), *arguments))
+
+    def matmul(
+        self, gemm: str, left: Operand, right: Operand, bias: torch.Tensor | None, backend: Backend
     ) -> torch.Tensor:
-        return _unpack(self.layer, packed, length, dtype, job, backend)
-
-    def multiply(self, gemm: str, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return _multiply(self.layer, gemm, left, right, bias)
+        return _matmul(self.layer, gemm, left.matrix, right.matrix, bias, backend.name)

@@ -8,7 +8,7 @@ from ifformats.kernels.spec import Spec
 from ifformats.ptq.scheme import Scheme
 from ifformats.quantizers.functions import fake_quantize
 from ifformats.quantizers.packed import PackedTensor
-from ifformats.quantizers.reference.rotation import multiply_blocks, rotation_matrix
+from ifformats.quantizers.rotation import multiply_blocks, rotation_matrix
 
 
 class InputStage(nn.Module):
@@ -25,7 +25,7 @@ class InputStage(nn.Module):
         super().__init__()
         self.quantizer, self.per_token, self.readers = scheme.gemm.left, scheme.per_token, readers
         spec = Spec(rotation=scheme.gemm.rotation)
-        rotation = rotation_matrix(spec, None, device) * spec.gain if spec.rotation else None
+        rotation = rotation_matrix(spec, None, device) * spec.rotation_norm if spec.rotation else None
         self.register_buffer("rotation", rotation, persistent=False)
         self.register_buffer("shift", None)
         self.register_buffer("scale", None)
@@ -46,7 +46,7 @@ class InputStage(nn.Module):
         if (quantizer := self.quantizer) is None:
             return x
         options = {"square": quantizer.square, "headroom": quantizer.headroom, "search": quantizer.search}
-        if not self.per_token or quantizer.format.scale != "e4m3":  # MX formats have no tensor scale
+        if not self.per_token or not quantizer.format.scale_type.needs_tensor_scale:
             return fake_quantize(x, quantizer.format, **options)  # type: ignore[arg-type]
         # Every token then peaks at exactly 1, so the tensor scale is the same whatever else is in the batch.
         amax = x.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)

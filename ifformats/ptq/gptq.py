@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from ifformats.kernels.outputs import allocate
+from ifformats.kernels.arithmetic.elements import nearest
+from ifformats.kernels.arithmetic.groups import Groups, Rounded, dequantize
+from ifformats.kernels.arithmetic.rounding import round_to_nearest
+from ifformats.kernels.arithmetic.scales import reciprocal, tensor_scale_of
+from ifformats.kernels.outputs import Packed, allocate
 from ifformats.kernels.spec import Spec
 from ifformats.quantizers.packed import PackedTensor
 from ifformats.quantizers.quantizer import Quantizer
-from ifformats.quantizers.reference.elements import nearest
-from ifformats.quantizers.reference.groups import dequantize, quantize_groups
-from ifformats.quantizers.reference.packing import pack_groups
-from ifformats.quantizers.reference.scales import reciprocal, tensor_scale_of
+from ifformats.quantizers.reference import write_packed
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,16 @@ def gptq(weight: torch.Tensor, curvature: Curvature, quantizer: Quantizer) -> Pa
     spec = replace(quantizer.spec(), packed=True)
     order, factor = curvature.order, curvature.factor
     amax = weight.abs().amax()
-    tensor_scale = tensor_scale_of(amax, spec) if spec.e4m3 else torch.ones_like(amax)
+    tensor_scale = tensor_scale_of(amax, spec)
     columns = F.pad(weight, (0, len(order) - weight.shape[1])).T[order]
     values = torch.empty_like(columns)
     scales, choices = [], []
     for start in range(0, len(order), spec.group):
         group, later = slice(start, start + spec.group), slice(start + spec.group, None)
-        _, scale, choice = quantize_groups(columns[group].T[:, None].contiguous(), amax, tensor_scale, [], spec)
-        step = dequantize(torch.ones_like(scale), scale, choice, tensor_scale, spec).flatten()
+        _, scale, choice = round_to_nearest(
+            Groups(columns[group].T[:, None].contiguous(), amax, tensor_scale), None, spec
+        )
+        step = dequantize(Rounded(torch.ones_like(scale), scale, choice), tensor_scale, spec).flatten()
         errors = _round_group(columns[group], values[group], factor[group, group], step, choice.flatten(), spec)
         columns[later].addmm_(factor[group, later].T, errors, alpha=-1)
         scales.append(scale)
@@ -56,12 +59,12 @@ def gptq(weight: torch.Tensor, curvature: Curvature, quantizer: Quantizer) -> Pa
 
     stored = values[order.argsort()].T.unflatten(1, (-1, spec.group)).contiguous()
     places = order[:: spec.group].argsort()
-    parts = pack_groups(stored, stored, torch.cat(scales, 1)[:, places], torch.cat(choices, 1)[:, places], spec)
-    outputs = allocate(weight, *weight.shape, spec)  # type: ignore[call-arg]
-    codes, scale_bytes, tensor_scale = (
-        out.copy_(part) for out, part in zip(outputs, (*parts, tensor_scale), strict=True)
+    packed = allocate(weight, len(weight), weight.shape[1], spec)
+    assert isinstance(packed, Packed)
+    write_packed(
+        packed, Rounded(stored, torch.cat(scales, 1)[:, places], torch.cat(choices, 1)[:, places]), stored, spec
     )
-    return PackedTensor(codes, scale_bytes, tensor_scale, quantizer.format, weight.shape, weight.dtype, 1)
+    return PackedTensor(packed.codes, packed.scales, tensor_scale, quantizer.format, weight.shape, weight.dtype, 1)
 
 
 def _round_group(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ifformats.errors import InputError, unknown
 from ifformats.formats import get_format
+from ifformats.kernels.spec import Rounding
 from ifformats.quantizers.quantizer import Quantizer
 from ifformats.recipe import Gemm, Recipe, load_recipe
 
@@ -53,7 +54,7 @@ def scheme_of_recipe(recipe: Recipe, per_token: bool = True) -> Scheme | None:
     if not forward.quantizers:
         return None
     left, right = (
-        replace(each, rounding="nearest", headroom=None) if each and each.rounding != "nearest" else each
+        replace(each, rounding=Rounding.NEAREST, headroom=None) if each and each.rounding != Rounding.NEAREST else each
         for each in (forward.left, forward.right)
     )
     if left and per_token:  # a square group would span 16 tokens

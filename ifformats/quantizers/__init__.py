@@ -1,1 +1,1 @@
-"""Quantizing tensors: the public functions, packed tensors, the reference, and the choice of back end."""
+"""Quantizing tensors: the public functions, packed tensors, and the back ends."""

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ifformats.errors import InputError
+from ifformats.files import replacing
 from ifformats.formats import get_format
 from ifformats.quantizers.ops import DTYPES
 from ifformats.quantizers.packed import PackedTensor
@@ -40,14 +41,11 @@ def save_packed(tensors: Mapping[str, PackedTensor], path: str | os.PathLike[str
     header = {"version": FILE_VERSION, "tensors": {name: _description(tensor) for name, tensor in on_cpu.items()}}
     # Copies, since safetensors refuses two names for one storage.
     parts = {f"{name}.{part}": getattr(tensor, part).clone() for name, tensor in on_cpu.items() for part in _PARTS}
-    partial = Path(f"{path}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(save(parts, metadata={_METADATA_KEY: json.dumps(header)}))
-        partial.replace(path)
+        with replacing(Path(path)) as partial:
+            partial.write_bytes(save(parts, metadata={_METADATA_KEY: json.dumps(header)}))
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read_tensor(file: Any, name: str, description: dict[str, Any]) -> PackedTensor:

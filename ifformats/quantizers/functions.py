@@ -9,36 +9,36 @@ import torch
 
 from ifformats.checks import check_choice
 from ifformats.formats import Format, FormatLike, get_format
+from ifformats.kernels.spec import Rounding
+from ifformats.quantizers import ops
+from ifformats.quantizers.backends import backend_for, check_backend
 from ifformats.quantizers.keys import mix_key
-from ifformats.quantizers.ops import check_backend, check_dtype, describe_job, draw_key, run_job
 from ifformats.quantizers.packed import PackedTensor, from_matrix, matrix_shape
 from ifformats.quantizers.quantizer import Quantizer
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _cached_job(
-    format: Format, square: bool, rounding: str, headroom: float | None, search: bool | str, packed: bool
-) -> str:
-    check_choice("rounding", rounding, ("nearest", "stochastic"))
-    return describe_job(replace(Quantizer(format, square, rounding, headroom, search).spec(), packed=packed))
+def _cached_spec_json(format: Format, square: bool, rounding: str, headroom: Any, search: Any, **layout: Any) -> str:
+    check_choice("rounding", str(rounding), ("nearest", "stochastic"))
+    return ops.Read(replace(Quantizer(format, square, Rounding(rounding), headroom, search).spec(), **layout)).spec_json
 
 
-@torch.compiler.assume_constant_result
-def _job(
-    format: FormatLike, square: bool, rounding: str, headroom: float | None, search: bool | str, packed: bool
-) -> str:
-    return _cached_job(get_format(format), square, rounding, headroom, search, packed)
+@torch.compiler.assume_constant_result  # which text can be, and a record cannot
+def _spec_json(format: FormatLike, *options: Any, **layout: bool) -> str:
+    return _cached_spec_json(get_format(format), *options, **layout)
 
 
-def _run(x: torch.Tensor, job: str, dim: int, stochastic: bool, seed: int | None, backend: str) -> list[torch.Tensor]:
-    check_dtype(x.dtype)
+def _run(x: torch.Tensor, spec_json: str, dim: int, rounding: str, seed: int | None, backend: str) -> list[torch.Tensor]:
+    ops.check_dtype(x.dtype)
     check_backend(backend)
+    if backend == "auto" and x.is_cpu and torch._C._are_functorch_transforms_active():
+        backend = "reference"  # under `torch.vmap` a tensor has no memory for the kernel to read
     shape = matrix_shape(x.shape, dim)
     matrix = x.movedim(dim, -1).reshape(shape)
     key = None
-    if stochastic:
-        key = draw_key([x]) if seed is None else x.new_full((), mix_key(operator.index(seed)), dtype=torch.int64)
-    return run_job(matrix, job, key, backend)
+    if rounding != "nearest":
+        key = ops.draw_key([x]) if seed is None else x.new_full((), mix_key(operator.index(seed)), dtype=torch.int64)
+    return ops.quantize_flat(matrix, key, spec_json, backend_for(backend, x.device).name)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -74,10 +74,11 @@ def fake_quantize(
         headroom: enlarges the scales. The default is √2 for stochastic rounding with E4M3 scales, otherwise 1.
         seed: fixes stochastic rounding's noise. Without it, torch's generator does.
         search: also try the neighbouring E4M3 scales, and keep each group's best. "near" tries only the next two.
-        backend: "triton", "reference", or "auto" for Triton on CUDA and the reference elsewhere.
+        backend: "triton", "cpu", "reference" (plain torch), or "auto" for the fastest on the tensor's device.
     """
-    job = _job(format, square, rounding, headroom, search, False)
-    (matrix,) = _run(x, job, dim, rounding == "stochastic", seed, backend)
+    # Groups along the first dimension are written column by column, so that the result needs no transposing.
+    spec_json = _spec_json(format, square, rounding, headroom, search, column_major=x.ndim > 1 and dim % x.ndim == 0)
+    (matrix,) = _run(x, spec_json, dim, rounding, seed, backend)
     result = from_matrix(matrix, x.shape, dim)
     return _StraightThrough.apply(x, result) if x.requires_grad and torch.is_grad_enabled() else result
 
@@ -95,6 +96,6 @@ def quantize(
     backend: str = "auto",
 ) -> PackedTensor:
     """Quantize to bit-packed codes and scales. `dequantize()` then gives what `fake_quantize` would."""
-    job = _job(format, square, rounding, headroom, search, True)
-    codes, scales, tensor_scale = _run(x, job, dim, rounding == "stochastic", seed, backend)
+    spec_json = _spec_json(format, square, rounding, headroom, search, packed=True)
+    codes, scales, tensor_scale = _run(x, spec_json, dim, rounding, seed, backend)
     return PackedTensor(codes, scales, tensor_scale, get_format(format), x.shape, x.dtype, dim % max(x.ndim, 1))

@@ -1,45 +1,23 @@
-"""The choice of back end, behind registered torch ops so that `torch.compile` traces through a whole block."""
+"""The back ends behind registered torch ops, so that `torch.compile` traces through a whole block."""
 
 import functools
 import json
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ifformats.checks import check_choice
 from ifformats.errors import InputError
-from ifformats.kernels.outputs import allocate
-from ifformats.kernels.spec import Grid, Spec, Trial
-from ifformats.quantizers import reference
-from ifformats.quantizers.reference.rotation import multiply_blocks, rotation_matrix
+from ifformats.kernels.outputs import Packed, Values, allocate, tensors_of
+from ifformats.kernels.spec import Grid, Rounding, ScaleCandidate, ScaleType, Spec
+from ifformats.quantizers.backends import BACKENDS, Backend
+from ifformats.quantizers.operand import Operand
+from ifformats.quantizers.rotation import multiply_blocks, rotation_matrix
 
-BACKENDS = ("auto", "reference", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def describe_job(row: Spec | None = None, column: Spec | None = None) -> str:
-    """What to make from one read of a matrix: the operand grouped along its rows, that of its transpose, or both.
-
-    An op takes no records, and spelling the numbers out keeps the compiler's caches apart for different recipes.
-    """
-    return json.dumps([spec and asdict(spec) for spec in (row, column)])
-
-
-def _spec(fields: dict[str, Any]) -> Spec:
-    grids = tuple(Grid(tuple(grid["values"])) for grid in fields["grids"])
-    return Spec(**{**fields, "grids": grids, "trials": tuple(Trial(**trial) for trial in fields["trials"])})
-
-
-@functools.cache
-def specs_of(job: str) -> list[Any]:
-    return [fields and _spec(fields) for fields in json.loads(job)]
-
-
-def check_backend(backend: str) -> None:
-    check_choice("backend", backend, BACKENDS)
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -47,97 +25,169 @@ def check_dtype(dtype: torch.dtype) -> None:
         raise InputError(f"only float32, bfloat16 and float16 tensors can be quantized, not {dtype}")
 
 
-def uses_triton(x: torch.Tensor, backend: str) -> bool:
-    return backend == "triton" or (backend == "auto" and x.is_cuda and torch.version.hip is None)
+@dataclass(frozen=True)
+class Read:
+    """What one read of a matrix gives: the operand grouped along its rows, and that of its transpose.
+
+    An operand with no spec is the matrix, or its transpose, as it is.
+    """
+
+    row: Spec | None = None
+    column: Spec | None = None
+    names: tuple[str, str] = ("row", "column")
+    needs_key: bool = field(init=False, compare=False)
+    # An op takes no records. Spelling the numbers out also keeps the compiler's caches apart for different recipes.
+    spec_json: str = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        specs = (self.row, self.column)
+        object.__setattr__(self, "needs_key", any(spec.needs_key for spec in specs if spec))
+        object.__setattr__(self, "spec_json", json.dumps([*(spec and asdict(spec) for spec in specs), self.names]))
+
+    @staticmethod
+    @functools.cache
+    def from_json(spec_json: str) -> "Read":
+        row, column, names = json.loads(spec_json)
+        return Read(row and _spec(row), column and _spec(column), tuple(names))
+
+    def spec_of(self, name: str) -> Spec:
+        spec = (self.row, self.column)[self.names.index(name)]
+        assert spec is not None
+        return spec
+
+    def sources(self, x: torch.Tensor) -> list[tuple[str, Spec, torch.Tensor]]:
+        """The name and spec of each operand that has a spec, and the matrix that it is made from."""
+        sides = zip(self.names, (self.row, self.column), (x, x.T), strict=True)
+        return [(name, spec, source) for name, spec, source in sides if spec is not None]
+
+    def operands(self, x: torch.Tensor, tensors: Sequence[torch.Tensor]) -> tuple[Operand, Operand]:
+        """From the flat list of tensors that an op gives."""
+        row, rest = _take(self.row, tensors)
+        column = _take(self.column, rest)[0]
+        row_name, column_name = self.names
+        return Operand(row_name, x if row is None else row), Operand(column_name, x.T if column is None else column)
 
 
-@functools.cache
-def _kernels(on_gpu: bool) -> tuple[Callable[..., list[torch.Tensor]], Callable[..., torch.Tensor]]:
-    # Importing Triton is slow, and fixes whether its kernels are interpreted.
-    from ifformats.kernels import intrinsics, packing, quantize
-
-    if not on_gpu and not intrinsics.INTERPRETED:
-        raise InputError("backend='triton' needs a CUDA tensor, or TRITON_INTERPRET=1 set before Python starts")
-    return quantize.quantize, packing.unpack
-
-
-def _quantize(x: torch.Tensor, key: torch.Tensor | None, job: str, backend: str, shards: str) -> list[torch.Tensor]:
-    row, column = specs_of(job)
-    if x.numel() == 0 or x.is_meta:
-        return [output.zero_() for output in allocate_outputs(x, key, job, backend, shards)]
-    share_amax = None
-    if shards:
-        group = dist.distributed_c10d._resolve_process_group(shards)  # type: ignore[arg-type]
-        share_amax = functools.partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=group)
-    run = _kernels(x.is_cuda)[0] if uses_triton(x, backend) else reference.quantize
-    return run(x, row, column, key, share_amax)
+def _spec(fields: dict[str, Any]) -> Spec:
+    records = {
+        "grids": tuple(Grid(tuple(grid["values"])) for grid in fields["grids"]),
+        "candidates": tuple(ScaleCandidate(**candidate) for candidate in fields["candidates"]),
+        "scale_type": ScaleType(**fields["scale_type"]),
+        "rounding": Rounding(fields["rounding"]),
+    }
+    return Spec(**fields | records)
 
 
-def allocate_outputs(
-    x: torch.Tensor, key: torch.Tensor | None, job: str, backend: str, shards: str
+def _take(spec: Spec | None, tensors: Sequence[torch.Tensor]) -> tuple[Values | None, Sequence[torch.Tensor]]:
+    if spec is None:
+        return None, tensors
+    return (Packed(*tensors[:3]), tensors[3:]) if spec.packed else (tensors[0], tensors[1:])
+
+
+def _needs_op(x: torch.Tensor) -> bool:
+    """Plain eager calls skip the dispatcher, which would cost a small layer more than its kernels do.
+
+    A tracer must see the op, and a tensor subclass may have no memory of its own for a kernel to read.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    return type(x) is not torch.Tensor or x.is_meta or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+
+
+def _quantize(
+    x: torch.Tensor, key: torch.Tensor | None, spec_json: str, backend: str, process_group: str
 ) -> list[torch.Tensor]:
-    row, column = specs_of(job)
-    return [*allocate(x, x.shape[0], x.shape[1], row), *allocate(x, x.shape[1], x.shape[0], column)]
+    if x.numel() == 0:
+        return [tensor.zero_() for tensor in quantize_outputs(x, key, spec_json, backend, process_group)]
+    read, share_amax = Read.from_json(spec_json), None
+    if process_group:
+        group = dist.distributed_c10d._resolve_process_group(process_group)  # type: ignore[arg-type]
+        share_amax = functools.partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=group)
+    row, column = BACKENDS[backend].quantize(x, read.row, read.column, key, share_amax)
+    return [*tensors_of(row), *tensors_of(column)]
 
 
-def _unpack(packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str) -> torch.Tensor:
-    codes, scales, tensor_scale = packed
-    if codes.numel() == 0 or codes.is_meta:
-        return allocate_unpacked(packed, length, dtype, job, backend)
-    spec = next(spec for spec in specs_of(job) if spec is not None and spec.packed)
-    run = _kernels(codes.is_cuda)[1] if uses_triton(codes, backend) else reference.unpack
-    return run(codes.contiguous(), scales.contiguous(), tensor_scale, spec.length(length), dtype, spec)
+def quantize_outputs(
+    x: torch.Tensor, key: torch.Tensor | None, spec_json: str, backend: str, process_group: str
+) -> list[torch.Tensor]:
+    """Empty tensors like those that the op gives."""
+    sources = Read.from_json(spec_json).sources(x)
+    return [out for _, spec, each in sources for out in tensors_of(allocate(x, each.shape[0], each.shape[1], spec))]
 
 
-def allocate_unpacked(
-    packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str
+def quantize_flat(
+    x: torch.Tensor, key: torch.Tensor | None, spec_json: str, backend: str, process_group: str = ""
+) -> list[torch.Tensor]:
+    """The row operand's tensors, then the column operand's."""
+    x = x.detach()
+    return (_quantize_op if _needs_op(x) else _quantize)(x, key, spec_json, backend, process_group)
+
+
+def quantize(
+    x: torch.Tensor,
+    read: Read,
+    key: torch.Tensor | None,
+    backend: Backend,
+    process_group: str = "",
+    run: Callable[..., list[torch.Tensor]] = quantize_flat,
+) -> tuple[Operand, Operand]:
+    """Quantize a matrix. `process_group` names the ranks, if any, that hold the rest of it."""
+    if read.row is None and read.column is None:
+        return read.operands(x, [])
+    # With no key among its arguments, a compiler sees that q, k and v quantize the same input, and does it once.
+    return read.operands(x, run(x, key if read.needs_key else None, read.spec_json, backend.name, process_group))
+
+
+def _dequantize(
+    packed: list[torch.Tensor], name: str, spec_json: str, columns: int, dtype: torch.dtype, backend: str
 ) -> torch.Tensor:
-    spec = next(spec for spec in specs_of(job) if spec is not None and spec.packed)
-    return packed[0].new_empty((packed[0].shape[0], spec.length(length)), dtype=dtype)
+    if packed[0].numel() == 0:
+        return dequantize_output(packed, name, spec_json, columns, dtype, backend)
+    spec, parts = Read.from_json(spec_json).spec_of(name), Packed(*(part.contiguous() for part in packed))
+    return BACKENDS[backend].dequantize(parts, spec.length(columns), dtype, spec)
+
+
+def dequantize_output(
+    packed: list[torch.Tensor], name: str, spec_json: str, columns: int, dtype: torch.dtype, backend: str
+) -> torch.Tensor:
+    length = Read.from_json(spec_json).spec_of(name).length(columns)
+    return packed[0].new_empty((packed[0].shape[0], length), dtype=dtype)
+
+
+def dequantize(operand: Operand, read: Read, columns: int, dtype: torch.dtype, backend: Backend) -> Operand:
+    """Unpack an operand that `read` made from rows of `columns` values."""
+    run = _dequantize_op if _needs_op(operand.packed.codes) else _dequantize
+    return Operand(operand.name, run(list(operand.packed), operand.name, read.spec_json, columns, dtype, backend.name))
+
+
+def _unrotate(x: torch.Tensor, spec_json: str, key: torch.Tensor | None, columns: int) -> torch.Tensor:
+    spec = Read.from_json(spec_json).row
+    assert spec is not None
+    restored = multiply_blocks(x, rotation_matrix(spec, key, x.device).T * spec.rotation_norm)
+    return restored[:, :columns].to(x.dtype).contiguous()
+
+
+def unrotate(x: torch.Tensor, read: Read, key: torch.Tensor | None, columns: int) -> torch.Tensor:
+    """Undo the rotation that `read` gives its row operand, and drop the padding."""
+    return (_unrotate_op if torch.compiler.is_compiling() else _unrotate)(x, read.spec_json, key, columns)
 
 
 def _draw_key(after: list[torch.Tensor]) -> torch.Tensor:
     return torch.randint(-(2**63), 2**63 - 1, (), device=after[0].device)
 
 
-def _unrotate(x: torch.Tensor, job: str, key: torch.Tensor | None, columns: int) -> torch.Tensor:
-    spec = specs_of(job)[0]
-    restored = multiply_blocks(x, rotation_matrix(spec, key, x.device).T * spec.gain)
-    return restored[:, :columns].to(x.dtype).contiguous()
+def draw_key(after: list[torch.Tensor]) -> torch.Tensor:
+    """A noise key from torch's generator. Depending on `after` keeps a compiler from moving or merging draws."""
+    return (_draw_key_op if torch.compiler.is_compiling() else _draw_key)([tensor.detach() for tensor in after])
 
 
-_unrotate_op = torch.library.custom_op("ifformats::unrotate", _unrotate, mutates_args=())
-_unrotate_op.register_fake(lambda x, job, key, columns: x.new_empty(x.shape[0], columns))
 _quantize_op = torch.library.custom_op("ifformats::quantize", _quantize, mutates_args=())
-_quantize_op.register_fake(allocate_outputs)
-_unpack_op = torch.library.custom_op("ifformats::unpack", _unpack, mutates_args=())
-_unpack_op.register_fake(allocate_unpacked)
+_quantize_op.register_fake(quantize_outputs)
+_dequantize_op = torch.library.custom_op("ifformats::dequantize", _dequantize, mutates_args=())
+_dequantize_op.register_fake(dequantize_output)
+_unrotate_op = torch.library.custom_op("ifformats::unrotate", _unrotate, mutates_args=())
+_unrotate_op.register_fake(lambda x, spec_json, key, columns: x.new_empty(x.shape[0], columns))
 _draw_key_op = torch.library.custom_op(
     "ifformats::draw_key", _draw_key, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 _draw_key_op.register_fake(lambda after: after[0].new_empty((), dtype=torch.int64))
-
-
-# Eager calls skip the dispatcher, which would cost a small layer more than its kernels do.
-def run_job(
-    x: torch.Tensor, job: str, key: torch.Tensor | None = None, backend: str = "auto", shards: str = ""
-) -> list[torch.Tensor]:
-    """Quantize a matrix. `shards` names the process group, if any, whose ranks hold the rest of it."""
-    return (_quantize_op if torch.compiler.is_compiling() else _quantize)(x.detach(), key, job, backend, shards)
-
-
-def unpack(
-    packed: list[torch.Tensor], length: int, dtype: torch.dtype, job: str, backend: str = "auto"
-) -> torch.Tensor:
-    """Dequantize the packed operand that `job` made from rows of `length` values."""
-    return (_unpack_op if torch.compiler.is_compiling() else _unpack)(packed, length, dtype, job, backend)
-
-
-def unrotate(x: torch.Tensor, job: str, key: torch.Tensor | None, columns: int) -> torch.Tensor:
-    """Undo the rotation that `job` gives its row operand, and drop the padding."""
-    return (_unrotate_op if torch.compiler.is_compiling() else _unrotate)(x, job, key, columns)
-
-
-def draw_key(after: list[torch.Tensor]) -> torch.Tensor:
-    """A noise key from torch's generator. Depending on `after` keeps a compiler from moving or merging draws."""
-    return (_draw_key_op if torch.compiler.is_compiling() else _draw_key)([tensor.detach() for tensor in after])

@@ -9,9 +9,11 @@ import torch
 
 from ifformats.errors import InputError
 from ifformats.formats import Format
-from ifformats.kernels.outputs import output_layout
+from ifformats.kernels.outputs import Packed, packed_layout
 from ifformats.kernels.spec import Spec
-from ifformats.quantizers.ops import check_backend, check_dtype, describe_job, unpack
+from ifformats.quantizers import ops
+from ifformats.quantizers.backends import backend_for, check_backend
+from ifformats.quantizers.operand import Operand
 from ifformats.quantizers.quantizer import Quantizer
 
 
@@ -36,9 +38,9 @@ def from_matrix(matrix: torch.Tensor, shape: Sequence[int], dim: int) -> torch.T
 
 
 @functools.lru_cache(maxsize=256)
-def _storage(format: Format) -> tuple[Spec, str]:
+def _storage(format: Format) -> tuple[Spec, ops.Read]:
     spec = replace(Quantizer(format).spec(), packed=True)
-    return spec, describe_job(spec)
+    return spec, ops.Read(spec)
 
 
 def bits_per_value(format: Format) -> float:
@@ -79,16 +81,17 @@ class PackedTensor:
     def dequantize(self, dtype: torch.dtype | None = None, *, backend: str = "auto") -> torch.Tensor:
         """The values, by default in the dtype that they were quantized from."""
         dtype = dtype or self.dtype
-        check_dtype(dtype)
+        ops.check_dtype(dtype)
         check_backend(backend)
-        columns = matrix_shape(self.shape, self.dim)[1]
-        matrix = unpack([self.codes, self.scales, self.tensor_scale], columns, dtype, _storage(self.format)[1], backend)
+        columns, read = matrix_shape(self.shape, self.dim)[1], _storage(self.format)[1]
+        packed = Operand(read.names[0], Packed(self.codes, self.scales, self.tensor_scale))
+        matrix = ops.dequantize(packed, read, columns, dtype, backend_for(backend, self.device)).matrix
         return from_matrix(matrix, self.shape, self.dim)
 
     def __post_init__(self) -> None:
         # A kernel would read past the end of a part that is too small.
         parts = {"codes": self.codes, "scales": self.scales, "tensor_scale": self.tensor_scale}
-        layout = output_layout(*matrix_shape(self.shape, self.dim), _storage(self.format)[0], self.dtype)
+        layout = packed_layout(*matrix_shape(self.shape, self.dim), _storage(self.format)[0])
         for (name, part), (shape, dtype) in zip(parts.items(), layout, strict=True):
             if (part.shape, part.dtype) != (shape, dtype):
                 raise InputError(

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from ifformats.checks import check_choice, check_number
 from ifformats.errors import InputError
 from ifformats.formats import Format
-from ifformats.kernels.spec import Grid, Spec, Trial
+from ifformats.kernels.spec import Grid, Rounding, ScaleCandidate, Spec
 
-ROUNDINGS = ("nearest", "stochastic", "eden")
-_DEFAULT_HEADROOM = {"nearest": 1.0, "stochastic": math.sqrt(2), "eden": 0.93 * 17 / 16}
+_DEFAULT_HEADROOM = {Rounding.NEAREST: 1.0, Rounding.STOCHASTIC: math.sqrt(2), Rounding.EDEN: 0.93 * 17 / 16}
 # Search and MS-EDEN move scales upwards, which needs room below E4M3's 448.
 _ROOMY_TOP = 256.0
 _SEARCH_OFFSETS = {False: (0,), "near": (0, -1, 1), True: (0, -1, 1, -2, 2, 3, 4, 5, 6)}
@@ -19,7 +18,7 @@ _SEARCH_OFFSETS = {False: (0,), "near": (0, -1, 1), True: (0, -1, 1, -2, 2, 3, 4
 class Quantizer:
     format: Format
     square: bool = False
-    rounding: str = "nearest"
+    rounding: Rounding = Rounding.NEAREST  # or its name
     headroom: float | None = None
     search: bool | str = False
     # Under stochastic rounding, "after" keeps the candidate that happened to come out better, which is biased.
@@ -28,44 +27,44 @@ class Quantizer:
     def __post_init__(self) -> None:
         check_choice("square", self.square, (True, False))
         check_choice("search", self.search, _SEARCH_OFFSETS)
-        check_choice("rounding", self.rounding, ROUNDINGS)
+        check_choice("rounding", str(self.rounding), [each.value for each in Rounding])
+        object.__setattr__(self, "rounding", Rounding(self.rounding))
         check_choice("choose", self.choose, ("before", "after"))
-        e4m3, name = self.format.scale == "e4m3", self.format.name
-        default = _DEFAULT_HEADROOM[self.rounding] if e4m3 else 1.0
+        power_of_two, name = self.format.scale_type.is_power_of_two, self.format.name
+        default = 1.0 if power_of_two else _DEFAULT_HEADROOM[self.rounding]
         headroom = check_number("headroom", default if self.headroom is None else self.headroom, 0.25, 16)
         object.__setattr__(self, "headroom", headroom)
-        if self.search and not e4m3:
+        if self.search and power_of_two:
             raise InputError(f"scale search tries neighbouring E4M3 scales, and {name} has power-of-two scales")
-        if self.rounding == "eden" and not e4m3:
+        if self.rounding == Rounding.EDEN and power_of_two:
             raise InputError(f"MS-EDEN corrects E4M3 scales, and {name} has power-of-two scales")
-        if self.rounding == "eden" and self.square:
+        if self.rounding == Rounding.EDEN and self.square:
             raise InputError("MS-EDEN corrects each row's scales on their own, so it cannot have square groups")
         stretches = [candidate.stretch for candidate in self.format.candidates]
-        if self.rounding == "stochastic" and (headroom < 1 or min(stretches) < 1):
+        if self.rounding == Rounding.STOCHASTIC and (headroom < 1 or min(stretches) < 1):
             raise InputError("stochastic rounding with a headroom or stretch below 1 would clip, and so be biased")
 
     def spec(self) -> Spec:
         assert self.headroom is not None
         format, grids = self.format, self.format.grids
-        stochastic, eden = self.rounding == "stochastic", self.rounding == "eden"
+        stochastic = self.rounding == Rounding.STOCHASTIC
         # A smaller scale would clip, which stochastic rounding cannot undo.
         offsets = [offset for offset in _SEARCH_OFFSETS[self.search] if offset >= 0 or not stochastic]
         return Spec(
             grids=grids,
-            trials=tuple(
-                Trial(grids.index(Grid(candidate.grid)), candidate.stretch, offset)
+            candidates=tuple(
+                ScaleCandidate(grids.index(Grid(candidate.grid)), candidate.stretch, offset)
                 for offset in offsets
                 for candidate in format.candidates
             ),
             group=format.group,
             square=self.square,
-            e4m3=format.scale == "e4m3",
-            top=min(format.top, _ROOMY_TOP) if self.search or eden else format.top,
+            scale_type=format.scale_type,
+            top=min(format.top, _ROOMY_TOP) if self.search or self.rounding == Rounding.EDEN else format.top,
             odd_factor=math.frexp(grids[0].largest)[0] if math.log2(format.top).is_integer() else 0.0,
             headroom=self.headroom,
-            stochastic=stochastic,
+            rounding=self.rounding,
             choose_after=stochastic and self.choose == "after",
-            eden=eden,
         )
 
     def describe(self) -> str:
@@ -75,6 +74,6 @@ class Quantizer:
             words.append(f"headroom {self.headroom:.4g}")
         if self.search:
             words.append("near scale search" if self.search == "near" else "scale search")
-        if self.rounding == "stochastic" and self.choose == "after":
+        if self.rounding == Rounding.STOCHASTIC and self.choose == "after":
             words.append("choice after rounding")
         return " ".join(words)

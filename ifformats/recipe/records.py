@@ -7,6 +7,7 @@ from typing import Any
 from ifformats.checks import check_choice
 from ifformats.errors import InputError
 from ifformats.formats import FORMATS
+from ifformats.kernels.spec import Rounding
 from ifformats.quantizers.quantizer import Quantizer
 
 # Y = X Wᵀ; dX = G W; dW = Gᵀ X.
@@ -37,7 +38,7 @@ class Gemm:
         if self.bf16_from is not None and (type(self.bf16_from) is not int or self.bf16_from < 1):
             raise InputError(f"bf16_from is a step, counted from 1, not {self.bf16_from!r}")
         for quantizer in self.quantizers:
-            if quantizer.rounding == "eden" and self.rotation < quantizer.format.group:
+            if quantizer.rounding == Rounding.EDEN and self.rotation < quantizer.format.group:
                 raise InputError(
                     f"MS-EDEN corrects scales over a rotation block, so it needs a rotation of at least "
                     f"the group's {quantizer.format.group} values"
@@ -136,4 +137,5 @@ def _operand_settings(quantizer: Quantizer | None) -> dict[str, Any]:
         return {"format": None}
     format = quantizer.format
     settings = {each.name: getattr(quantizer, each.name) for each in fields(quantizer)}
+    settings["rounding"] = quantizer.rounding.value
     return {**settings, "format": format.name if FORMATS.get(format.name) == format else format.to_dict()}

@@ -11,8 +11,6 @@ from ifformats.quantizers.packed import bits_per_value
 from ifformats.tables import print_table
 
 _SAMPLE_SHAPE = (1024, 1024)
-_E4M3_SMALLEST = 2.0**-9
-_E8M0_RANGE = 2.0**254
 
 
 def random_samples() -> dict[str, torch.Tensor]:
@@ -25,7 +23,9 @@ def random_samples() -> dict[str, torch.Tensor]:
 def dynamic_range(format: Format) -> float:
     """The largest magnitude that a tensor can hold over the smallest above zero."""
     elements = max(grid.largest / grid.values[1] for grid in format.grids)
-    return elements * (format.top / _E4M3_SMALLEST if format.scale == "e4m3" else _E8M0_RANGE)
+    scale = format.scale_type
+    # A power-of-two scale has no subnormals, but its code 0 is one binade below the smallest normal.
+    return elements * (2 * scale.largest if scale.is_power_of_two else format.top) / scale.smallest
 
 
 def _measure(x: torch.Tensor, format: Format, dim: int) -> tuple[float, float]:

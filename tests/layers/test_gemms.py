@@ -150,5 +150,5 @@ def test_ms_eden_with_fixed_signs_is_reachable_and_biased():
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_kernels_and_reference_train_alike(recipe):
     x, g = ((each * 32).round().div(32).bfloat16() for each in inputs(70, 64, 40))
-    results = [passes(recipe, x, g, backend) for backend in BACKENDS]
-    assert all(relative_error(a, b) < 1e-5 for a, b in zip(*results, strict=True))
+    expected, *others = (passes(recipe, x, g, backend) for backend in BACKENDS)
+    assert all(relative_error(a, b) < 1e-5 for actual in others for a, b in zip(actual, expected, strict=True))

@@ -13,7 +13,7 @@ from ifformats.cli import main
 from ifformats.mac.projection import FIGURES
 from ifformats.profiler.costs import cost_rows, macs_by_kind, native_projection
 from ifformats.profiler.display import print_profile
-from ifformats.profiler.tracing import TracedSteps, integer_shares
+from ifformats.profiler.tracing import TracedOps, integer_shares
 from ifformats.recipe.records import OPERANDS
 from tests.support import DEVICE
 
@@ -81,7 +81,7 @@ def test_tracing_changes_nothing_and_sees_every_step(compiled):
         return torch.autograd.grad(run(x).square().sum(), (x, layer.weight))
 
     expected = gradients(layer)
-    layer.steps = TracedSteps("mine")
+    layer.ops = TracedOps("mine")
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     with integer_shares() as shares:
         assert all(map(torch.equal, gradients(run), expected))

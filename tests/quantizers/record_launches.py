@@ -8,9 +8,8 @@ from triton.compiler import CompiledKernel
 
 from benchmarks.instructions import pretend_gpu
 from ifformats import FORMATS
-from ifformats.kernels.launch import plan_launch
-from ifformats.kernels.packing import unpack
-from ifformats.kernels.quantize import quantize
+from ifformats.kernels.gpu import tiling
+from ifformats.kernels.gpu.launch import dequantize, quantize
 from ifformats.quantizers.quantizer import Quantizer
 
 launches = []
@@ -32,8 +31,8 @@ def launch_all(forget):
     aligned = torch.empty(64 * 128 + 1, dtype=torch.bfloat16)
     for flat in (aligned[:-1], aligned[1:], aligned[:-1].half()) * 2:
         if forget:
-            plan_launch.cache_clear()
-        unpack(*quantize(flat.view(64, 128), spec, None, None, None), 128, flat.dtype, spec)
+            tiling._plan.cache_clear()
+        dequantize(quantize(flat.view(64, 128), spec, None, None, None)[0], 128, flat.dtype, spec)
     return [launches.pop(0) for _ in range(len(launches))]
 
 

@@ -91,7 +91,7 @@ def test_fake_quantize_compiles_whole():
     [
         ("nvpf4", {}, "unknown format 'nvpf4'; did you mean nvfp4"),
         ("if4", {"rounding": "up"}, "nearest, stochastic, not 'up'"),
-        ("if4", {"backend": "cuda"}, "auto, reference, triton"),
+        ("if4", {"backend": "cuda"}, "auto, reference, triton, cpu"),
         ("if4", {"dim": 2}, "dim=2 is out of range"),
         ("if4", {"headroom": 0}, "headroom is a number"),
         ("if4", {"headroom": float("nan")}, "headroom is a number"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ifformats import FORMATS, Candidate, Format, fake_quantize, quantize
 from ifformats.formats import get_format
-from tests.support import DEVICE, DTYPES, TABLE_FORMAT, assert_same, wide_ranging
+from tests.support import BACKENDS, DEVICE, DTYPES, TABLE_FORMAT, assert_same, wide_ranging
 
 USER_FORMATS = [
     get_format(TABLE_FORMAT),
@@ -35,12 +35,14 @@ MODES = {
 
 def check_back_ends_agree(x, format, options):
     expected = fake_quantize(x, format, backend="reference", **options)
-    assert_same(fake_quantize(x, format, backend="triton", **options), expected)
-    reference, kernel = (quantize(x, format, backend=backend, **options) for backend in ("reference", "triton"))
-    for part in ("codes", "scales", "tensor_scale"):
-        assert_same(getattr(kernel, part), getattr(reference, part))
+    reference = quantize(x, format, backend="reference", **options)
     assert_same(reference.dequantize(backend="reference"), expected)
-    assert_same(reference.dequantize(backend="triton"), expected)
+    for backend in BACKENDS[1:]:
+        assert_same(fake_quantize(x, format, backend=backend, **options), expected)
+        packed = quantize(x, format, backend=backend, **options)
+        for part in ("codes", "scales", "tensor_scale"):
+            assert_same(getattr(packed, part), getattr(reference, part))
+        assert_same(reference.dequantize(backend=backend), expected)
 
 
 @every_format
@@ -61,7 +63,7 @@ def test_several_tiles(shape, mode):
 
 
 def test_more_tiles_than_one_grid_dimension_holds(monkeypatch):
-    monkeypatch.setattr("ifformats.kernels.launch._MOST_PROGRAMS_IN_Y", 2)
+    monkeypatch.setattr("ifformats.kernels.gpu.tiling._MOST_PROGRAMS_IN_Y", 2)
     check_back_ends_agree(wide_ranging(5 * 64, 128), "if4", MODES["stochastic"])
 
 

@@ -8,18 +8,13 @@ import torch
 
 from ifformats import FORMATS, fake_quantize
 from ifformats.kernels.spec import Spec
-from ifformats.quantizers.ops import describe_job, run_job, unpack
 from ifformats.quantizers.quantizer import Quantizer
-from tests.support import BACKENDS, DEVICE, DTYPES, assert_same, relative_error
-
-
-def key(number):
-    return torch.tensor(number, device=DEVICE)
+from tests.support import BACKENDS, DEVICE, DTYPES, assert_same, operands, relative_error
 
 
 def matrix_of(size, backend, fresh=False, seed=0):
-    job = describe_job(Spec(rotation=size, fresh_signs=fresh))
-    return run_job(torch.eye(size, device=DEVICE), job, key(seed), backend)[0].cpu().numpy()
+    spec = Spec(rotation=size, fresh_signs=fresh)
+    return operands(torch.eye(size, device=DEVICE), spec, key=seed, backend=backend)[0].cpu().numpy()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -41,7 +36,7 @@ def test_it_is_fast_hadamard_transforms():
     library = pytest.importorskip("fast_hadamard_transform")
     x = torch.randn(64, 16, device=DEVICE)
     signs = torch.from_numpy(np.sign(matrix_of(16, "triton")[:, 0])).to(DEVICE)
-    (ours,) = run_job(x, describe_job(Spec(rotation=16)))
+    (ours,) = operands(x, Spec(rotation=16))
     torch.testing.assert_close(ours, library.hadamard_transform(x * signs, scale=0.25))
 
 
@@ -51,7 +46,7 @@ def test_amax_is_taken_after_the_rotation(size, backend):
     x = torch.randn(4 * size, 40, device=DEVICE)
     rotated = (x.T.reshape(-1, size) @ torch.from_numpy(matrix_of(size, backend)).to(DEVICE)).view(40, -1)
     spec = replace(Quantizer(FORMATS["if4"]).spec(), rotation=size)
-    (actual,) = run_job(x, describe_job(column=spec), backend=backend)
+    (actual,) = operands(x, column=spec, backend=backend)
     assert relative_error(actual, fake_quantize(rotated, "if4")) < 1e-5
 
 
@@ -70,18 +65,18 @@ CASES = [
 
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[str(case) for case in CASES])
 @pytest.mark.parametrize("shape", [(128, 128), (77, 150)], ids=["whole tiles", "ragged tiles"])
-def test_one_read_gives_both_operands(number, shape):
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_one_read_gives_both_operands(number, shape, backend):
     name, rounding, row_rotation, column_rotation = CASES[number]
     # Multiples of 1/32 add up exactly, so the order of a rotation's sums cannot matter.
     x = (torch.randn(shape) * 32).round().div(32).to(DEVICE, DTYPES[(number + shape[0]) % 3])
     base = replace(Quantizer(FORMATS[name], rounding=rounding).spec(), sign_stream=3)
     row = replace(base, rotation=row_rotation, noise_stream=1, fresh_signs=rounding == "eden")
     column = replace(base, rotation=column_rotation, noise_stream=2, fresh_signs=rounding == "eden")
-    (expected_row,) = run_job(x, describe_job(row), key(4), "reference")
-    (expected_column,) = run_job(x.T, describe_job(column), key(4), "reference")
+    (expected_row,) = operands(x, row, key=4, backend="reference")
+    (expected_column,) = operands(x.T, column, key=4, backend="reference")
 
-    job = describe_job(row, replace(column, packed=True))
-    actual_row, *packed = run_job(x, job, key(4), "triton")
+    actual_row, actual_column = operands(x, row, replace(column, packed=True), 4, backend)
     assert_same(actual_row, expected_row)
-    assert_same(unpack(packed, shape[0], x.dtype, job, "triton"), expected_column)
-    assert_same(run_job(x, describe_job(column=column), key(4), "triton")[0], expected_column)
+    assert_same(actual_column, expected_column)
+    assert_same(operands(x, None, column, 4, backend)[0], expected_column)

@@ -7,10 +7,9 @@ from ifformats import FORMATS, fake_quantize
 from ifformats.formats import get_format
 from ifformats.kernels.spec import Spec
 from ifformats.quantizers.keys import mix_key
-from ifformats.quantizers.ops import describe_job, run_job
 from ifformats.quantizers.quantizer import Quantizer
-from ifformats.quantizers.reference.noise import noise_for
-from tests.support import BACKENDS, DEVICE, TABLE_FORMAT, bias_ratio, oracle
+from ifformats.quantizers.reference import RowNoise
+from tests.support import BACKENDS, DEVICE, TABLE_FORMAT, bias_ratio, operands, oracle
 
 
 def draws_of(x, format, count=256, **options):
@@ -53,7 +52,7 @@ def test_variance(name, headroom, expected):
 def test_choosing_after_rounding_is_biased_as_in_the_authors_code():
     x = torch.randn(16, 256, device=DEVICE)
     spec = Quantizer(get_format("if4"), rounding="stochastic", headroom=17 / 16, choose="after").spec()
-    (draws,) = run_job(x.repeat(1024, 1), describe_job(spec), torch.tensor(7, device=DEVICE))
+    (draws,) = operands(x.repeat(1024, 1), spec, key=7)
     assert (draws.view(-1, 16, 256) - x).square().mean().item() * 1e3 == pytest.approx(14.7, rel=0.05)
     assert bias_ratio(draws.view(-1, 16, 256), x) == pytest.approx(31.5, rel=0.15)
 
@@ -76,8 +75,8 @@ def test_noise_repeats_in_no_row_or_tile(backend):
 
 def test_noise_is_uncorrelated_at_every_shift_and_between_keys_and_streams():
     def noise(key, stream):
-        words = noise_for(torch.tensor(key), 0, 256, 1024, Spec(noise_stream=stream)).flatten().double()
-        return words / 2**32 * 12**0.5
+        words = RowNoise(torch.tensor(key), range(256), 1024, Spec(noise_stream=stream)).for_elements(0)
+        return words.flatten().double() / 2**32 * 12**0.5
 
     base = noise(mix_key(0), 1)
     assert abs(base.mean()) < 0.01

@@ -90,10 +90,11 @@ def test_rotated_normal_values_give_the_papers_figures(format, mse, share):
     assert found["integer_share"] == pytest.approx(share, abs=0.02) and 0.02 < found["clipped_share"] < 0.05
 
 
-def test_both_back_ends_find_the_same_under_ms_eden():
+def test_all_back_ends_find_the_same_under_ms_eden():
     operands, recipe = matrices(), ifformats.load_recipe("if4_mseden")
-    first, second = (diagnose(recipe, *operands, KEY, backend) for backend in BACKENDS)
-    assert first == {name: pytest.approx(measures, rel=0.01, abs=0.01) for name, measures in second.items()}
+    first, *others = (diagnose(recipe, *operands, KEY, backend) for backend in BACKENDS)
+    for other in others:
+        assert first == {name: pytest.approx(measures, rel=0.01, abs=0.01) for name, measures in other.items()}
 
 
 def test_tiny_zero_and_unquantized_operands():

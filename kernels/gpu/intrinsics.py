@@ -107,11 +107,21 @@ def narrow(x: tl.tensor, dtype: tl.constexpr, SATURATE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _cut_to_bf16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The leading 8 bits of x, and the rest. Unlike rounding, cutting cannot overflow."""
+    head = as_int(x) & -0x10000
+    return (head >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), x - as_float(head)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`b` has 16 bits. Three BF16 numbers hold an FP32 `a` exactly, in half the shared memory that TF32 would need."""
     if INTERPRETED:
         result = tl.dot(widen(a), widen(b), input_precision="ieee")
     elif a.dtype == tl.float32:
-        result = tl.dot(a, b, input_precision="tf32x3")
+        high, rest = _cut_to_bf16(a)
+        middle, rest = _cut_to_bf16(rest)
+        result = tl.dot(high, b, tl.dot(middle, b, tl.dot(_cut_to_bf16(rest)[0], b)))
     else:
         result = tl.dot(a, b)
     return result

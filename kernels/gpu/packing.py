@@ -1,16 +1,13 @@
 """Packed storage: each row's codes as a little-endian bit stream, and one stored scale a group."""
 
-import torch
 import triton
 import triton.language as tl
 
-from ifformats.kernels.elements import decode, encode
-from ifformats.kernels.groups import dequantize
-from ifformats.kernels.intrinsics import narrow
-from ifformats.kernels.launch import plan_launch
-from ifformats.kernels.scales import decode_scale, encode_scale
-from ifformats.kernels.spec import Spec
-from ifformats.kernels.tiles import corner, load_tile, store_tile
+from ifformats.kernels.gpu.elements import decode, encode
+from ifformats.kernels.gpu.groups import dequantize
+from ifformats.kernels.gpu.intrinsics import narrow
+from ifformats.kernels.gpu.scales import decode_scale, encode_scale
+from ifformats.kernels.gpu.tiles import corner, load_tile, store_tile, wide_size
 
 
 @triton.jit
@@ -48,7 +45,7 @@ def store_packed(
 
 
 @triton.jit
-def unpack_kernel(
+def dequantize_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     tensor_scale_ptr: tl.tensor,
@@ -63,7 +60,7 @@ def unpack_kernel(
     bits: tl.constexpr = SPEC.bits
     across: tl.constexpr = WIDTH // SPEC.group
     row, column = corner(HEIGHT, WIDTH)
-    groups = tl.cdiv(length, SPEC.group)
+    groups = tl.cdiv(wide_size(length, MASKED), SPEC.group)
     words = groups * (SPEC.group // 8)
     if bits == 4:
         words_ptr = codes_ptr.to(tl.pointer_type(tl.int32))
@@ -86,14 +83,3 @@ def unpack_kernel(
     result = dequantize(value, scale, choice, tl.load(tensor_scale_ptr), SPEC).reshape(HEIGHT, WIDTH)
     result = narrow(result, out_ptr.dtype.element_ty, SPEC.saturates)
     store_tile(out_ptr, result, row, column, rows, length, 1, MASKED)
-
-
-def unpack(
-    codes: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor, length: int, dtype: torch.dtype, spec: Spec
-) -> torch.Tensor:
-    rows = len(codes)
-    out = codes.new_empty((rows, length), dtype=dtype)
-    tensors = (codes, scales, tensor_scale, out)
-    with torch.cuda.device_of(codes):
-        plan_launch(rows, length, out.stride(), spec, None).run(unpack_kernel, tensors, *tensors, rows, length, spec)
-    return out

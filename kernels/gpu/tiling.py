@@ -1,4 +1,4 @@
-"""Tile shapes, launch grids, and launching."""
+"""Tile shapes and launch grids, and launches that skip Triton's dispatch."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _MOST_PROGRAMS_IN_Y = 65535
 
 @dataclass(frozen=True)
 class Launch:
-    """How to cover a matrix of one shape with programs."""
+    """How to cover a matrix of one shape, layout and dtype with programs."""
 
     grid: tuple[int, int, int]
     sizes: tuple[Any, ...]  # rows, columns and the two strides
@@ -25,7 +25,7 @@ class Launch:
     _runners: dict[Any, Callable[..., None]] = field(default_factory=dict)
 
     def run(self, kernel: Any, given: tuple[torch.Tensor | None, ...], *arguments: Any) -> None:
-        """`given` lists the tensor arguments that could differ in dtype or alignment between calls with this shape.
+        """`given` lists the tensor arguments that could differ in device, dtype or alignment between calls.
 
         Triton's search for a compiled kernel takes longer than a small one runs, so it is done once for each variant.
         """
@@ -42,27 +42,47 @@ def _power_of_two_above(size: int) -> int:
 
 def _tile(rows: int, columns: int, row: Spec | None, column: Spec | None) -> tuple[int, int]:
     if row is None or column is not None or row.square or row.rotation:
-        return max(max(spec.span, spec.group) for spec in (row, column) if spec is not None), 128
+        return max(max(spec.rotation_tile, spec.group) for spec in (row, column) if spec is not None), 128
     # Rows are independent here, so that a few rows or a few columns can still fill a tile.
     widest = max(_power_of_two_above(columns), row.group, NOISE_RUN)
     height = min(_power_of_two_above(rows), _TILE_ELEMENTS // min(widest, 128))
     return height, min(widest, _TILE_ELEMENTS // height)
 
 
+def plan_launch(x: torch.Tensor, row: Spec | None, column: Spec | None) -> Launch:
+    return _plan(*x.shape, x.stride(), x.itemsize, x.data_ptr() % 16 == 0, row, column)
+
+
 @functools.lru_cache(maxsize=1024)
-def plan_launch(rows: int, columns: int, strides: tuple[int, ...], row: Spec | None, column: Spec | None) -> Launch:
+def _plan(
+    rows: int,
+    columns: int,
+    strides: tuple[int, ...],
+    itemsize: int,
+    aligned: bool,
+    row: Spec | None,
+    column: Spec | None,
+) -> Launch:
     height, width = _tile(rows, columns, row, column)
     across, down = -(-columns // width), -(-rows // height)
     layers = -(-down // _MOST_PROGRAMS_IN_Y)
     per_layer = -(-down // layers)
     overhangs = (across * width, per_layer * layers * height) != (columns, rows)
-    farthest = height * max(strides[0], columns) + width * max(strides[1], rows if column else 1)
+    farthest = height * max(strides[0], columns) + width * max(
+        strides[1], rows if column or (row and row.column_major) else 1
+    )
 
-    # Many trials need many registers for each element, so more threads share the tile.
-    many_trials = any(spec is not None and spec.trial_count > 2 for spec in (row, column))
-    warps = 16 if many_trials else 4 if height * width <= _TILE_ELEMENTS else 8
+    # Many candidates need many registers for each element, so more threads share the tile.
+    many_candidates = any(spec is not None and spec.candidate_count > 2 for spec in (row, column))
+    warps = 16 if many_candidates else 4 if height * width <= _TILE_ELEMENTS else 8
+    # Threads that hold one element each would fuse their own product into a group's error and round the others'. Near a
+    # tie they would then choose different grids. So products are fused only where a thread is sure to hold neighbours:
+    # a row operand that is loaded and stored as vectors, or a 16-bit column operand, which passes a tensor core.
+    vectors = aligned and strides[1] == 1 and strides[0] % 16 == columns % 16 == 0 and height * width >= 8 * 32 * warps
+    row_major = not any(spec and spec.column_major for spec in (row, column))
+    fused = vectors and row_major and (column is None or itemsize == 2)
     # The register limit lets two large programs share a multiprocessor, so that one computes while the other loads.
-    options = {"num_warps": warps, "enable_fp_fusion": True, "maxnreg": 128 if warps == 8 else None}
+    options = {"num_warps": warps, "enable_fp_fusion": fused, "maxnreg": 128 if warps == 8 else None}
     masked = overhangs or farthest >= 2**31
     sizes = (columns, *strides)
     if not masked and strides[1] == 1:

@@ -1,13 +1,13 @@
-"""The random Hadamard transform along a matrix's rows."""
+"""The random Hadamard transform along a matrix's rows, in plain torch."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
 
+from ifformats.kernels.arithmetic.noise import flips_sign
 from ifformats.kernels.hadamard import block_matrix
 from ifformats.kernels.spec import Spec
-from ifformats.quantizers.reference.noise import keyed_hash
 
 
 @functools.cache
@@ -16,11 +16,10 @@ def _matrix_on(size: int, fixed_signs: bool, device: torch.device) -> torch.Tens
 
 
 def rotation_matrix(spec: Spec, key: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    """Orthogonal once multiplied by `spec.gain`."""
+    """Orthogonal once multiplied by `spec.rotation_norm`."""
     matrix = _matrix_on(spec.rotation, not spec.fresh_signs, device)
     if key is not None and spec.fresh_signs:
-        words = keyed_hash(torch.arange(spec.rotation, device=device), key, spec.sign_stream)
-        return torch.where(words[:, None] < 0, -matrix, matrix)
+        return torch.where(flips_sign(key, torch.arange(spec.rotation, device=device), spec)[:, None], -matrix, matrix)
     return matrix
 
 

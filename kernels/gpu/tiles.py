@@ -14,6 +14,12 @@ def corner(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def wide_size(size: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """A size that can be rounded up to whole groups. Triton passes one just under 2³¹ as an int32."""
+    return tl.cast(size, tl.int64) if MASKED else size
+
+
+@triton.jit
 def _locate(
     ptr: tl.tensor,
     row: tl.tensor,

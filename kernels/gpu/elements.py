@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ifformats.kernels import spec
-from ifformats.kernels.intrinsics import MAGIC, as_float, as_int, rint
+from ifformats.kernels.gpu.intrinsics import MAGIC, as_float, as_int, rint
 
 NOISE_UNIT = tl.constexpr(spec.NOISE_UNIT)
 

@@ -3,22 +3,16 @@
 The row operand is the matrix, grouped along its rows. The column operand is its transpose, grouped likewise.
 """
 
-from collections.abc import Callable
-
-import torch
 import triton
 import triton.language as tl
 
-from ifformats.kernels.groups import dequantize, quantize_groups
-from ifformats.kernels.hadamard import tensor_core_matrix
-from ifformats.kernels.intrinsics import INTERPRETED, as_float, as_int, narrow, peak, widen
-from ifformats.kernels.launch import plan_launch
-from ifformats.kernels.outputs import allocate
-from ifformats.kernels.packing import store_packed
-from ifformats.kernels.rotation import rotate
-from ifformats.kernels.scales import constant, tensor_scale_of
-from ifformats.kernels.spec import Spec
-from ifformats.kernels.tiles import corner, load_tile, store_tile
+from ifformats.kernels.gpu.groups import dequantize
+from ifformats.kernels.gpu.intrinsics import INTERPRETED, as_float, as_int, narrow, peak, widen
+from ifformats.kernels.gpu.packing import store_packed
+from ifformats.kernels.gpu.rotation import rotate
+from ifformats.kernels.gpu.rounding import round_groups
+from ifformats.kernels.gpu.scales import constant, tensor_scale_of
+from ifformats.kernels.gpu.tiles import corner, load_tile, store_tile, wide_size
 
 
 @triton.jit
@@ -31,7 +25,7 @@ def _raise_amax(
         elif INTERPRETED:
             tile = widen(tile)
         # The compiler's own cast lets it compare 16-bit values in pairs.
-        largest = peak(tile.to(tl.float32).reshape(tile.numel, can_reorder=True), 0)
+        largest = peak(tile.to(tl.float32).reshape(1, tile.numel), 1).reshape(1)
         # As integers, magnitudes keep their order and a NaN is the largest.
         tl.atomic_max(amax_ptr + tl.arange(0, 1), as_int(largest), sem="relaxed")
 
@@ -77,22 +71,27 @@ def _write_operand(
 ) -> None:
     height: tl.constexpr = tile.shape[0]
     width: tl.constexpr = tile.shape[1]
+    columns = wide_size(columns, MASKED)
     length = tl.cdiv(columns, SPEC.rotation) * SPEC.rotation if SPEC.rotation else columns
     x = rotate(tile, matrix_ptr, key_ptr, SPEC)
-    if SPEC.trial_count == 0:
-        result = x * SPEC.gain
+    if SPEC.candidate_count == 0:
+        result = x * SPEC.rotation_norm
     else:
         x = x.reshape(height, width // SPEC.group, SPEC.group)
-        amax = as_float(tl.load(amax_ptr)) if SPEC.e4m3 else constant(1.0)
-        tensor_scale = tensor_scale_of(amax, SPEC) if SPEC.e4m3 else constant(1.0)
-        value, scale, choice = quantize_groups(x, amax, tensor_scale, key_ptr, (row, column, length), SPEC)
+        amax = as_float(tl.load(amax_ptr)) if SPEC.needs_amax else constant(1.0)
+        tensor_scale = tensor_scale_of(amax, SPEC) if SPEC.needs_amax else constant(1.0)
+        value, scale, choice = round_groups(x, amax, tensor_scale, key_ptr, (row, column, length), SPEC)
         result = dequantize(value, scale, choice, tensor_scale, SPEC).reshape(height, width)
 
     if SPEC.packed:
         store_packed(out_ptrs[0], out_ptrs[1], x, value, scale, choice, row, column, rows, length, SPEC, MASKED)
         tl.store(out_ptrs[2], tensor_scale, row + column == 0)
     else:
-        store_tile(out_ptrs[0], narrow(result, tile.dtype, SPEC.saturates), row, column, rows, length, 1, MASKED)
+        stored = narrow(result, tile.dtype, SPEC.saturates)
+        if SPEC.column_major:
+            store_tile(out_ptrs[0], tl.trans(stored), column, row, length, rows, 1, MASKED)
+        else:
+            store_tile(out_ptrs[0], stored, row, column, rows, length, 1, MASKED)
 
 
 @triton.jit
@@ -123,37 +122,3 @@ def quantize_kernel(
         _write_operand(
             tile, column_ptrs, amax_ptr + 1, column_matrix_ptr, key_ptr, column, row, columns, rows, COLUMN, MASKED
         )
-
-
-def _matrices(x: torch.Tensor, row: Spec | None, column: Spec | None) -> list[torch.Tensor | None]:
-    """Each operand's rotation, or the identity where a tensor core is the cheapest way to regroup and widen a tile."""
-    exact_dot = x.dtype != torch.float32 and (column is not None or (row is not None and row.rotation > 0))
-    return [
-        tensor_core_matrix(spec.rotation, not spec.fresh_signs, spec.span, x.dtype, x.device)
-        if spec is not None and (spec.rotation or exact_dot)
-        else None
-        for spec in (row, column)
-    ]
-
-
-def quantize(
-    x: torch.Tensor,
-    row: Spec | None,
-    column: Spec | None,
-    key: torch.Tensor | None,
-    share_amax: Callable[[torch.Tensor], None] | None,
-) -> list[torch.Tensor]:
-    """The row operand's tensors, then the column operand's. `x` is a matrix with any strides, and not empty."""
-    rows, columns = x.shape
-    row_outputs, column_outputs = allocate(x, rows, columns, row), allocate(x, columns, rows, column)
-    needs_amax = (row is not None and row.needs_amax) or (column is not None and column.needs_amax)
-    amax = (torch.zeros if needs_amax else torch.empty)(2, dtype=torch.int32, device=x.device)
-    launch = plan_launch(rows, columns, x.stride(), row, column)
-    arguments = (x, amax, key, *_matrices(x, row, column), *launch.sizes, row, column)
-    with torch.cuda.device_of(x):
-        if needs_amax:
-            launch.run(amax_kernel, (x, key), *arguments)
-            if share_amax is not None:
-                share_amax(amax)
-        launch.run(quantize_kernel, (x, key), row_outputs, column_outputs, *arguments)
-    return [*row_outputs, *column_outputs]

@@ -1,0 +1,82 @@
+"""The table of back ends. A compiler is imported only when its back end first runs."""
+
+from abc import ABC, abstractmethod
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+
+from ifformats.checks import check_choice
+from ifformats.errors import InputError
+from ifformats.kernels.outputs import Packed, ShareAmax, Values
+from ifformats.kernels.spec import Spec
+from ifformats.quantizers import reference
+from ifformats.quantizers.operand import Operand
+
+
+class Backend(ABC):
+    name: str
+    # Whether a layer saves its backward operands packed, which costs a pass to unpack them and saves memory.
+    saves_packed = False
+
+    @abstractmethod
+    def _kernels(self, device: torch.device) -> ModuleType:
+        """The module that has this back end's `quantize` and `dequantize`. Refuses a device that it cannot serve."""
+
+    def quantize(
+        self, x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share: ShareAmax | None
+    ) -> tuple[Values | None, Values | None]:
+        """The operand of x and that of its transpose. `x` is a matrix with any strides, and not empty."""
+        return self._kernels(x.device).quantize(x, row, column, key, share)
+
+    def dequantize(self, packed: Packed, length: int, dtype: torch.dtype, spec: Spec) -> torch.Tensor:
+        """The parts of `packed` are contiguous."""
+        return self._kernels(packed.codes.device).dequantize(packed, length, dtype, spec)
+
+    def matmul(self, left: Operand, right: Operand, bias: torch.Tensor | None) -> torch.Tensor:
+        """left × rightᵀ + bias."""
+        return F.linear(left.matrix, right.matrix, bias)
+
+
+class Reference(Backend):
+    name = "reference"
+
+    def _kernels(self, device: torch.device) -> ModuleType:
+        return reference
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def _kernels(self, device: torch.device) -> ModuleType:
+        from ifformats.kernels.cpu import launch
+
+        if device.type != "cpu":
+            raise InputError(f"backend='cpu' needs a CPU tensor, not one on {device}")
+        return launch
+
+
+class Triton(Backend):
+    name = "triton"
+    saves_packed = True
+
+    def _kernels(self, device: torch.device) -> ModuleType:
+        from ifformats.kernels.gpu import intrinsics, launch
+
+        if device.type != "cuda" and not intrinsics.INTERPRETED:
+            raise InputError("backend='triton' needs a CUDA tensor, or TRITON_INTERPRET=1 set before Python starts")
+        return launch
+
+
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Reference(), Triton(), Cpu())}
+# The Triton kernels hold NVIDIA's assembly, so AMD's GPUs get the reference, as other devices do.
+_DEFAULTS = {"cpu": "cpu", "cuda": "reference" if torch.version.hip else "triton"}
+
+
+def check_backend(name: str) -> None:
+    if name not in ("auto", *BACKENDS):
+        check_choice("backend", name, ("auto", *BACKENDS))
+
+
+def backend_for(name: str, device: torch.device) -> Backend:
+    return BACKENDS[_DEFAULTS.get(device.type, "reference") if name == "auto" else name]
