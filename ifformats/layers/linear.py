@@ -91,7 +91,7 @@ class QuantLinear(nn.Linear):
         self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, process_groups: ProcessGroups
     ) -> torch.Tensor:
         assert self._plans is not None
-        learning, backend = torch.is_grad_enabled(), backend_for(self.backend, x.device)
+        learning, backend = torch.is_grad_enabled(), backend_for(self.backend, x.device, in_layer=True)
         plan = self._plans[learning and x.requires_grad, learning and w.requires_grad, backend.saves_packed]
         call = Call(plan, self.ops, backend, process_groups)
         matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

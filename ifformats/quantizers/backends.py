@@ -56,6 +56,19 @@ class Cpu(Backend):
         return launch
 
 
+class CpuInLayers(Cpu):
+    """The same kernels on torch's own threads, which the GEMMs around them keep awake. See `kernels.cpu.threads`."""
+
+    name = "cpu in layers"
+
+    def quantize(
+        self, x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share: ShareAmax | None
+    ) -> tuple[Values | None, Values | None]:
+        from ifformats.kernels.cpu.threads import on_torch_threads
+
+        return self._kernels(x.device).quantize(x, row, column, key, share, on_torch_threads)
+
+
 class Triton(Backend):
     name = "triton"
     saves_packed = True
@@ -68,15 +81,17 @@ class Triton(Backend):
         return launch
 
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Reference(), Triton(), Cpu())}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Reference(), Triton(), Cpu(), CpuInLayers())}
+_CHOICES = ("auto", "reference", "triton", "cpu")
 # The Triton kernels hold NVIDIA's assembly, so AMD's GPUs get the reference, as other devices do.
 _DEFAULTS = {"cpu": "cpu", "cuda": "reference" if torch.version.hip else "triton"}
 
 
 def check_backend(name: str) -> None:
-    if name not in ("auto", *BACKENDS):
-        check_choice("backend", name, ("auto", *BACKENDS))
+    if name not in _CHOICES:
+        check_choice("backend", name, _CHOICES)
 
 
-def backend_for(name: str, device: torch.device) -> Backend:
-    return BACKENDS[_DEFAULTS.get(device.type, "reference") if name == "auto" else name]
+def backend_for(name: str, device: torch.device, in_layer: bool = False) -> Backend:
+    chosen = _DEFAULTS.get(device.type, "reference") if name == "auto" else name
+    return BACKENDS[CpuInLayers.name if in_layer and chosen == Cpu.name else chosen]

@@ -34,7 +34,7 @@ def _run(x: torch.Tensor, spec_json: str, dim: int, rounding: str, seed: int | N
     if backend == "auto" and x.is_cpu and torch._C._are_functorch_transforms_active():
         backend = "reference"  # under `torch.vmap` a tensor has no memory for the kernel to read
     shape = matrix_shape(x.shape, dim)
-    matrix = x.movedim(dim, -1).reshape(shape)
+    matrix = x if x.ndim == 2 and dim % 2 else x.movedim(dim, -1).reshape(shape)
     key = None
     if rounding != "nearest":
         key = ops.draw_key([x]) if seed is None else x.new_full((), mix_key(operator.index(seed)), dtype=torch.int64)
@@ -76,6 +76,10 @@ def fake_quantize(
         search: also try the neighbouring E4M3 scales, and keep each group's best. "near" tries only the next two.
         backend: "triton", "cpu", "reference" (plain torch), or "auto" for the fastest on the tensor's device.
     """
+    if x.ndim > 2 and 0 < dim % x.ndim < x.ndim - 1 and abs(dim) < x.ndim and rounding == "nearest" and not square:
+        if x.shape[dim] % get_format(format).group == 0:  # the same groups, with no transposing
+            stacked = x.flatten(0, dim)
+            return fake_quantize(stacked, format, dim=0, headroom=headroom, search=search, backend=backend).view(x.shape)
     # Groups along the first dimension are written column by column, so that the result needs no transposing.
     spec_json = _spec_json(format, square, rounding, headroom, search, column_major=x.ndim > 1 and dim % x.ndim == 0)
     (matrix,) = _run(x, spec_json, dim, rounding, seed, backend)

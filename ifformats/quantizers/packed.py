@@ -33,7 +33,7 @@ def matrix_shape(shape: Sequence[int], dim: int) -> tuple[int, int]:
 
 def from_matrix(matrix: torch.Tensor, shape: Sequence[int], dim: int) -> torch.Tensor:
     if len(shape) and dim % len(shape) == len(shape) - 1:
-        return matrix.view(shape)
+        return matrix if len(shape) == 2 else matrix.view(shape)
     return matrix.view(_dim_last(shape, dim)).movedim(-1, dim).contiguous().view(shape)
 
 

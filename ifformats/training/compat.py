@@ -3,6 +3,7 @@
 Import this before anything from `torchtitan`, whose modules copy the patched names as they load.
 """
 
+import ctypes
 import logging
 import os
 import warnings
@@ -36,6 +37,10 @@ from torchtitan.tools import utils  # noqa: E402
 if not torch.cuda.is_available():
     # TorchTitan seeds DTensor's generator, which is indeed wrong on a CPU. The model does not draw from it.
     warnings.filterwarnings("ignore", "DTensor (random operators|manual_seed).* cpu device mesh")
+    # Keep freed memory for the next step, as a GPU's allocator does. Fetching it anew takes a fifth of a step.
+    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # glibc's most
     utils.device_type = "cpu"
     utils.device_module = SimpleNamespace(
         set_device=lambda device: None,

@@ -17,6 +17,7 @@ from ifformats.errors import InputError, unknown
 from ifformats.recipe import load_recipe
 from ifformats.training.checks import check_config
 from ifformats.training.config import RunConfig, Settings, flatten
+from ifformats.training.precision import default_precision
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 DEFAULT_RECIPE = "if4_hadamard"
@@ -71,7 +72,7 @@ def load_config(overrides: Sequence[str] = ()) -> RunConfig:
         section, name = key.split(".")
         setattr(getattr(config, section), name, text)
     if config.training.precision is None:
-        config.training.precision = "bfloat16" if gpu else "float32"
+        config.training.precision = default_precision(config)
     if config.training.compile is None:
         config.training.compile = gpu
     check_config(config)

@@ -44,7 +44,7 @@ class TrainingConfig:
     seq_len: int = MISSING
     global_batch_size: int = MISSING  # sequences a step, over all ranks
     micro_batch_size: int = MISSING  # the most sequences that a rank takes at once
-    precision: str | None = None  # None: bfloat16 on a GPU, float32 on a CPU
+    precision: str | None = None  # None: whichever is faster; see precision.py
     compile: bool | None = None  # None: on a GPU only
     activation_checkpoint: str = "none"
     max_skipped_steps: int = 5  # this many non-finite steps in a row stop the run

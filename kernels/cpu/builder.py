@@ -86,6 +86,12 @@ class Builder(ir.IRBuilder):
         """`offset` counts items of the value's type, or of its lanes' type."""
         self.store(value, self.address(base, getattr(value.type, "element", value.type), offset), align=1)
 
+    def prefetch(self, address: ir.Value) -> None:
+        """A hint to the cache, which may name any address."""
+        signature = ir.FunctionType(ir.VoidType(), [POINTER, I32, I32, I32])
+        for_reading, keep_close, data = I32(0), I32(3), I32(1)
+        self.call(self.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature), [address, for_reading, keep_close, data])
+
     def intrinsic(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
         """Call an LLVM intrinsic that is overloaded on the vector type of its first operand."""
         kind = operands[0].type

@@ -19,6 +19,17 @@ from ifformats.kernels.spec import Spec
 _TYPES = {torch.float32: F32, torch.int32: I32}
 
 
+@functools.cache
+def tile_shape(spec: Spec) -> tuple[int, int]:
+    """The rows and columns of an operand that are worked on at once. Lanes run down the rows, then across the groups.
+
+    A tile holds whole groups, rotation blocks and squares. It is at least 32 values long in the direction of memory,
+    which fills a cache line and gives the CPU two independent chains of work.
+    """
+    height, width = (32, 16) if spec.column_major else (16, 32)
+    return max(height, spec.group if spec.square else 1), max(width, spec.group, spec.rotation)
+
+
 @dataclass
 class Place:
     """A place in the groups, with the values that have been worked out for it so far."""
@@ -155,7 +166,7 @@ def _group_sum(x: Lanes, spec: Spec) -> Lanes:
 @primitives.block_sum.register
 def _block_sum(x: Lanes, spec: Spec) -> Lanes:
     groups = spec.rotation // spec.group
-    return _across_lanes(x, x.builder.fadd, _sum_over_places(x, spec), groups, stride=x.count // groups)
+    return _across_lanes(x, x.builder.fadd, _sum_over_places(x, spec), groups, stride=tile_shape(spec)[0])
 
 
 @primitives.group_max.register

@@ -2,21 +2,19 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ifformats.kernels.cpu import compiler
+from ifformats.kernels.cpu.lanes import tile_shape
 from ifformats.kernels.cpu.programs import Arguments, dequantize_module, quantize_module
-from ifformats.kernels.cpu.threads import run_together
-from ifformats.kernels.cpu.tiles import tile_shape
+from ifformats.kernels.cpu.threads import Kernel, Runner, on_own_threads
 from ifformats.kernels.outputs import Packed, ShareAmax, Values, allocate, tensors_of
-from ifformats.kernels.spec import Spec, round_up
+from ifformats.kernels.spec import NOISE_RUN, Spec, round_up
 
 _LARGEST_TILE = 128
-_TASK_ELEMENTS = 2**15  # few enough that the second operand finds them in the cache
-_THREAD_ELEMENTS = 2**18  # with fewer, waking a thread takes longer than it saves
+_TASK_ELEMENTS = 2**14  # few enough that the second operand finds them in the cache
 
 
 @functools.cache
@@ -29,52 +27,72 @@ def _dequantize_function(spec: Spec, dtype: torch.dtype) -> Any:
     return compiler.load(dequantize_module(spec, dtype))["dequantize"]
 
 
-def _arguments(matrix: torch.Tensor, key: int, *operands: Values | None) -> Arguments:
-    rows, columns = matrix.shape
-    task_columns = min(round_up(columns, _LARGEST_TILE), _TASK_ELEMENTS // _LARGEST_TILE)
-    task_rows = round_up(_TASK_ELEMENTS // min(columns, task_columns), _LARGEST_TILE)
+@functools.lru_cache(maxsize=1024)
+def _task_layout(columns: int, row: Spec | None, column: Spec | None) -> tuple[int, int, int]:
+    """A task's rows and columns, and how far ahead to prefetch. Tasks are flat, since memory is read best in runs."""
+    transposes = (row and row.column_major) or (column and not column.column_major)
+    # An operand that is written transposed needs tall tasks for its own runs.
+    sides = [tile_shape(row)[0] if row else 1, tile_shape(column)[1] if column else 1, _LARGEST_TILE if transposes else 32]
+    width = min(round_up(columns, _LARGEST_TILE), _TASK_ELEMENTS // max(sides))
+    return round_up(_TASK_ELEMENTS // min(columns, width), max(sides)), width, 2048 if columns <= _LARGEST_TILE else 128
+
+
+def _arguments(matrix: torch.Tensor, specs: Any, key: int, operands: Any) -> Arguments:
     pointers = [tuple(map(torch.Tensor.data_ptr, tensors_of(operand))) for operand in operands]
-    arguments = Arguments(matrix.data_ptr(), rows, columns, *matrix.stride(), task_rows, task_columns, key, *pointers)
+    layout = _task_layout(matrix.shape[1], *specs)
+    arguments = Arguments(matrix.data_ptr(), *matrix.shape, *matrix.stride(), *layout, key, *pointers)
     arguments.tensors = matrix, operands  # a helper thread may outlive a caller that is interrupted
     return arguments
 
 
-def _run(function: Callable[[Any], None], arguments: Arguments) -> None:
+def _run(kernel: Kernel, arguments: Arguments, runner: Runner) -> None:
     arguments.next_task = 0
-    threads = min(torch.get_num_threads(), 1 + arguments.rows * arguments.columns // _THREAD_ELEMENTS)
-    run_together(functools.partial(function, ctypes.byref(arguments)), threads)
+    runner(kernel, ctypes.byref(arguments), arguments.rows * arguments.columns)
 
 
 def _in_short_rows(x: torch.Tensor, spec: Spec) -> torch.Tensor:
     """The same groups in rows of one tile, if that can be. A tile is then one run of memory, and no lane is idle."""
     width = tile_shape(spec)[1]
-    fits = x.is_contiguous() and x.shape[1] % width == 0 and not (spec.square or spec.column_major)
-    return x.view(-1, width) if fits else x
+    whole = x.shape[1] % max(NOISE_RUN, spec.group, spec.rotation) == 0 and x.numel() % width == 0
+    return x.view(-1, width) if whole and x.is_contiguous() and not (spec.square or spec.column_major) else x
+
+
+def _long_row(x: torch.Tensor, spec: Spec, key: torch.Tensor | None, share_amax: ShareAmax | None) -> Values:
+    """One row would fill one lane in 16. Padded with zeros, it can be cut into short rows."""
+    padded = x.new_empty(1, round_up(x.shape[1], _LARGEST_TILE))
+    padded[:, : x.shape[1]], padded[:, x.shape[1] :] = x, 0
+    out = allocate(x, 1, x.shape[1], spec)
+    for part, longer in zip(tensors_of(out), tensors_of(quantize(padded, spec, None, key, share_amax)[0]), strict=True):
+        part.view(-1).copy_(longer.view(-1)[: part.numel()])
+    return out
 
 
 def quantize(
-    x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share_amax: ShareAmax | None
+    x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share_amax: ShareAmax | None, runner: Runner = on_own_threads
 ) -> tuple[Values | None, Values | None]:
     rows, columns = x.shape
+    if row is not None and column is None and rows == 1 and columns % _LARGEST_TILE and columns > 2**12:
+        return _long_row(x, row, key, share_amax), None
     outputs = row and allocate(x, rows, columns, row), column and allocate(x, columns, rows, column)
     if row is not None and column is None:
         x = _in_short_rows(x, row)
     order = slice(None)
     if x.stride(0) == 1 and x.stride(1) != 1:  # the kernel wants each row's values side by side
         x, order = x.T, slice(None, None, -1)
-    functions = _quantize_functions(*(row, column)[order], x.dtype)
-    arguments = _arguments(x, 0 if key is None else int(key), *outputs[order])
+    specs = (row, column)[order]
+    functions = _quantize_functions(*specs, x.dtype)
+    arguments = _arguments(x, specs, 0 if key is None else int(key), outputs[order])
     if (row and row.needs_amax) or (column and column.needs_amax):
-        _run(functions["amax"], arguments)
+        _run(functions["amax"], arguments, runner)
         if share_amax is not None:
             amax = torch.tensor(list(arguments.amax)[order], dtype=torch.int32)
             share_amax(amax)  # in the operands' order, since the ranks' strides need not agree
             arguments.amax[:] = amax.tolist()[order]
-    _run(functions["quantize"], arguments)
+    _run(functions["quantize"], arguments, runner)
     return outputs
 
 
 def dequantize(packed: Packed, length: int, dtype: torch.dtype, spec: Spec) -> torch.Tensor:
     out = packed.codes.new_empty((len(packed.codes), length), dtype=dtype)
-    _run(_dequantize_function(spec, dtype), _arguments(_in_short_rows(out, spec), 0, packed))
+    _run(_dequantize_function(spec, dtype), _arguments(_in_short_rows(out, spec), (spec, None), 0, [packed]), on_own_threads)
     return out

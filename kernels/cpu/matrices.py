@@ -1,6 +1,6 @@
 """Reading and writing a matrix in memory, as FP32 vectors, in squares of 16 × 16 values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from llvmlite import ir
@@ -55,16 +55,15 @@ class Matrix:
     column_major: bool
     line_stride: Index
     value_stride: Index
+    lookahead: Index  # how many values past those in use to fetch into the cache
 
-    @staticmethod
-    def dense(
-        b: Builder, pointer: ir.Value, dtype: torch.dtype, rows: Index, columns: Index, column_major: bool
-    ) -> "Matrix":
-        return Matrix(b, pointer, dtype, rows, columns, column_major, rows if column_major else columns, b.index(1))
+    def dense_like(self, pointer: ir.Value, rows: Index, columns: Index, column_major: bool) -> "Matrix":
+        """A matrix of the same dtype with no gaps."""
+        strides = {"line_stride": rows if column_major else columns, "value_stride": self.builder.index(1)}
+        return replace(self, pointer=pointer, rows=rows, columns=columns, column_major=column_major, **strides)
 
     def transposed(self) -> "Matrix":
-        sizes, strides = (self.columns, self.rows), (self.line_stride, self.value_stride)
-        return Matrix(self.builder, self.pointer, self.dtype, *sizes, not self.column_major, *strides)
+        return replace(self, rows=self.columns, columns=self.rows, column_major=not self.column_major)
 
     def load(self, row: Index, column: Index) -> list[ir.Value]:
         """The square with this corner, as a vector for each column. Values past the edge are zero."""
@@ -72,13 +71,13 @@ class Matrix:
         with b.if_then(square.is_staged, likely=False):
             b.write(square.stage, 0, ir.VectorType(kind, SIDE * SIDE)(None))
             square.copy(to_stage=True)
-        lines = [_widen(b, b.read(square.start, kind, square.stride * n, SIDE), self.dtype) for n in range(SIDE)]
+        lines = [_widen(b, b.read(square.line(n), kind, 0, SIDE), self.dtype) for n in range(SIDE)]
         return lines if self.column_major else _transpose(b, lines)
 
     def store(self, row: Index, column: Index, columns: list[ir.Value]) -> None:
         b, square = self.builder, _Square(self, row, column)
         for n, line in enumerate(columns if self.column_major else _transpose(b, columns)):
-            b.write(square.start, square.stride * n, _narrow(b, line, self.dtype))
+            b.write(square.line(n), 0, _narrow(b, line, self.dtype))
         with b.if_then(square.is_staged, likely=False):
             square.copy(to_stage=False)
 
@@ -97,6 +96,12 @@ class _Square:
         self.stage = b.scratch(self._kind, SIDE * SIDE)
         self.start = b.select(self.is_staged, self.stage, self._corner)
         self.stride = Index(b, b.select(self.is_staged, b.index(SIDE).value, matrix.line_stride.value))
+
+    def line(self, number: int) -> ir.Value:
+        b = self._matrix.builder
+        address = b.address(self.start, self._kind, self.stride * number)
+        b.prefetch(b.address(address, self._kind, self._matrix.lookahead))
+        return address
 
     def copy(self, to_stage: bool) -> None:
         matrix, b = self._matrix, self._matrix.builder

@@ -1,6 +1,7 @@
 """The kernels, as LLVM modules. Threads all run the same function, and take parts of the matrix from one counter."""
 
 import ctypes
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +16,9 @@ from ifformats.kernels.arithmetic.primitives import group_max
 from ifformats.kernels.arithmetic.rounding import RULES
 from ifformats.kernels.arithmetic.scales import tensor_scale_of
 from ifformats.kernels.cpu.builder import F32, I32, I64, POINTER, Builder, Index, splat, vector_constant
-from ifformats.kernels.cpu.lanes import Lanes
+from ifformats.kernels.cpu.lanes import Lanes, tile_shape
 from ifformats.kernels.cpu.matrices import Matrix
-from ifformats.kernels.cpu.tiles import Tile, TileNoise, tile_shape
+from ifformats.kernels.cpu.tiles import Tile, TileNoise
 from ifformats.kernels.hadamard import block_matrix
 from ifformats.kernels.spec import Spec
 
@@ -28,7 +29,7 @@ class Arguments(ctypes.Structure):
     _fields_ = (
         ("matrix", ctypes.c_void_p),  # the input of `amax` and `quantize`, and the output of `dequantize`
         *((name, ctypes.c_int64) for name in ("rows", "columns", "row_stride", "column_stride")),
-        *((name, ctypes.c_int64) for name in ("task_rows", "task_columns", "key")),
+        *((name, ctypes.c_int64) for name in ("task_rows", "task_columns", "lookahead", "key")),
         ("row_operand", ctypes.c_void_p * 3),  # its values, or the parts of a `Packed`
         ("column_operand", ctypes.c_void_p * 3),
         ("amax", ctypes.c_int32 * 2),  # of the two operands
@@ -43,7 +44,7 @@ class _Function(Builder):
         super().__init__(module, name, [POINTER])
         sizes, strides = map(self.integer, ("rows", "columns")), map(self.integer, ("row_stride", "column_stride"))
         rows, columns = sizes
-        self.matrix = Matrix(self, self.pointers("matrix")[0], dtype, rows, columns, False, *strides)
+        self.matrix = Matrix(self, self.pointers("matrix")[0], dtype, rows, columns, False, *strides, self.integer("lookahead"))
 
     def field(self, name: str) -> ir.Value:
         return self.address(self.arguments[0], I64, getattr(Arguments, name).offset // 8)
@@ -107,8 +108,9 @@ def _write_amax(b: _Function, row: Spec | None, column: Spec | None) -> None:
     for side, spec, source, signs in _operands(b, row, column):
         if spec.needs_amax:
             # Groups do not matter here, and with no rotation neither does direction: columns need no shuffling.
-            plain = Spec(rotation=spec.rotation)
-            b.write(peaks := b.scratch(I32, tile_shape(plain)[1]), 0, splat(I32, 0, tile_shape(plain)[1]))
+            plain = Spec(rotation=spec.rotation, column_major=source.column_major or not spec.rotation)
+            lanes = math.prod(tile_shape(plain)) // plain.group
+            b.write(peaks := b.scratch(I32, lanes), 0, splat(I32, 0, lanes))
             operands.append((side, plain, source if spec.rotation else b.matrix.transposed(), signs, peaks))
     with b.tasks() as task:
         for _, spec, source, signs, peaks in operands:
@@ -117,7 +119,7 @@ def _write_amax(b: _Function, row: Spec | None, column: Spec | None) -> None:
                 peak: Any = group_max(as_int(tile.per_element().abs()), spec)
                 b.write(peaks, 0, b.intrinsic("smax", peak.value, b.read(peaks, I32, 0, tile.lanes)))
     for side, spec, _, _, peaks in operands:
-        peak = b.intrinsic("vector.reduce.smax", b.read(peaks, I32, 0, tile_shape(spec)[1]), result=I32)
+        peak = b.intrinsic("vector.reduce.smax", b.read(peaks, I32, 0, math.prod(tile_shape(spec)) // spec.group), result=I32)
         b.atomic_rmw("max", b.address(b.field("amax"), I32, side), peak, "monotonic")
     b.ret_void()
 
@@ -134,7 +136,7 @@ def _write_quantize(b: _Function, row: Spec | None, column: Spec | None) -> None
             with b.tiles(spec, source, task, by_rows=not spec.column_major) as tile:
                 tile.load(source, signs)
                 x, amax = tile.per_element(), tile.per_group(amaxes[side])
-                out = Matrix.dense(b, pointers[side][0], dtype, source.rows, tile.length, spec.column_major)
+                out = b.matrix.dense_like(pointers[side][0], source.rows, tile.length, spec.column_major)
                 if not spec.candidates:
                     tile.store(out, x * spec.rotation_norm)
                     continue

@@ -1,23 +1,36 @@
-"""Helper threads that join in a kernel's work if they get to it in time.
+"""Two ways to run a kernel on several threads. Each thread takes tasks until none is left.
 
-OpenMP, which torch uses, waits for every thread at the end of each operation. That takes milliseconds when another
-program holds a core, and for ever in a forked process. Here the caller waits only for helpers that have begun.
+Torch's OpenMP threads spin for milliseconds after each of its operations. Between two GEMMs they therefore start at
+once, and leave no core to other threads. But OpenMP waits for every one of them, which takes milliseconds when another
+program holds a core, and for ever in a forked process. So work that stands alone has helper threads of its own.
 """
 
+import ctypes
 import os
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
 
-Offer = tuple[threading.Lock, Callable[[], None]]
-_offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
+import torch
+
+Kernel = Callable[[Any], None]
+# Runs a kernel on a pointer to its arguments, for a matrix of this many elements.
+Runner = Callable[[Kernel, Any, int], None]
+
+# With fewer elements, starting a thread takes longer than it saves.
+_OPENMP_ELEMENTS, _HELPER_ELEMENTS = 2**15, 2**18
+
+# The entry point of whichever OpenMP library torch is linked to, if any.
+_openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_offers: queue.SimpleQueue[tuple[Any, Kernel, Any]] = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
 
 
-def _take(turn: threading.Lock, work: Callable[[], None]) -> None:
+def _take(turn: threading.Lock, kernel: Kernel, arguments: Any) -> None:
     if turn.acquire(blocking=False):
         try:
-            work()
+            kernel(arguments)
         finally:
             turn.release()
 
@@ -27,23 +40,35 @@ def _help() -> None:
         _take(*_offers.get())
 
 
-def run_together(work: Callable[[], None], threads: int) -> None:
-    """Call `work` here and on up to `threads - 1` helpers. Each call must go on until no task is left to take."""
-    while len(_helpers) < threads - 1:
+def on_own_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
+    """The caller works too, and waits only for those helpers that began before the tasks ran out."""
+    helpers = min(torch.get_num_threads() - 1, elements // _HELPER_ELEMENTS)
+    if not helpers:
+        return kernel(arguments)
+    while len(_helpers) < helpers:
         _helpers.append(helper := threading.Thread(target=_help, name="ifformats-kernel", daemon=True))
         helper.start()
-    turns = [threading.Lock() for _ in range(threads - 1)]
+    turns = [threading.Lock() for _ in range(helpers)]
     for turn in turns:
-        _offers.put((turn, work))
-    work()
+        _offers.put((turn, kernel, arguments))
+    kernel(arguments)
     for turn in turns:
         turn.acquire()  # waits for a helper that has begun, and shuts out one that has not
+    return None
 
 
-def _forget_helpers() -> None:
-    global _offers
-    _offers = queue.SimpleQueue()
+def on_torch_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
+    if _openmp_parallel is None or elements <= _OPENMP_ELEMENTS:
+        on_own_threads(kernel, arguments, elements)
+    else:  # all of them, since OpenMP would end the threads that a smaller team leaves out
+        _openmp_parallel(kernel, arguments, torch.get_num_threads(), 0)
+
+
+def _forget_threads() -> None:
+    """A forked process has none of its parent's."""
+    global _offers, _openmp_parallel
+    _offers, _openmp_parallel = queue.SimpleQueue(), None
     _helpers.clear()
 
 
-os.register_at_fork(after_in_child=_forget_helpers)
+os.register_at_fork(after_in_child=_forget_threads)

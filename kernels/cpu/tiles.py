@@ -9,14 +9,9 @@ from llvmlite import ir
 
 from ifformats.kernels.arithmetic.noise import place_multipliers, run_words
 from ifformats.kernels.cpu.builder import F32, I8, I32, I64, Builder, Index, splat, vector_constant
-from ifformats.kernels.cpu.lanes import Lanes, Place
+from ifformats.kernels.cpu.lanes import Lanes, Place, tile_shape
 from ifformats.kernels.cpu.matrices import SIDE, Matrix
 from ifformats.kernels.spec import NOISE_RUN, Spec
-
-
-def tile_shape(spec: Spec) -> tuple[int, int]:
-    """The least that holds whole groups, rotation blocks and squares."""
-    return max(SIDE, spec.group if spec.square else 1), max(SIDE, spec.group, spec.rotation)
 
 
 def _butterflies(b: Builder, vectors: list[ir.Value]) -> list[ir.Value]:

@@ -8,6 +8,7 @@ from ifformats.recipe import load_recipe, shipped_recipes
 from ifformats.training.checks import check_ranks
 from ifformats.training.compose import GROUPS, choices, load_config
 from ifformats.training.config import RunConfig
+from tests.training.harness import FIXTURES
 
 
 def test_the_paper_preset_is_the_papers_run():
@@ -31,6 +32,25 @@ def test_defaults_follow_the_hardware(monkeypatch, gpu, expected):
     config = load_config([])
     assert (config.preset, config.training.precision, config.training.compile) == expected
     assert config.training.activation_checkpoint == "none"
+
+
+@pytest.mark.parametrize(
+    ("instructions", "model", "expected"),
+    [("avx512_bf16", "20m", "bfloat16"), ("amx_bf16", "20m", "bfloat16"), ("avx2", "20m", "float32"),
+     ("amx_bf16", "tiny", "float32")],
+)  # fmt: skip
+def test_a_cpu_computes_in_bf16_only_where_that_is_faster(monkeypatch, instructions, model, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    assert load_config([f"model={model}"]).training.precision == expected
+
+
+def test_a_run_resumed_on_a_cpu_keeps_its_precision_unless_told(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    resume = ["model=20m", f"run.dir={FIXTURES / 'run_v1'}"]
+    assert load_config(resume).training.precision == "float32"
+    assert load_config([*resume, "training.precision=bfloat16"]).training.precision == "bfloat16"
 
 
 def test_a_preset_exempts_fewer_blocks_only_where_the_recipe_is_silent(tmp_path):
