@@ -9,6 +9,7 @@ RECIPES ?= bf16,nvfp4_hadamard,if4_hadamard,if4_mseden
 SEEDS ?= 0
 DIR ?= runs/compare
 CUDA_TORCH ?= 2.11.0
+REHEARSE := .venv-cuda/bin/python -m tests.simulated_gpu.null_device tests.simulated_gpu.rehearse
 
 .PHONY: train compare test lint rehearse gpu-check
 
@@ -23,6 +24,16 @@ compare: .venv/.train
 
 test: .venv/.test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# The trainer's CUDA path on a GPU that drops every kernel: see tests/simulated_gpu/null_device/README.md.
+rehearse: .venv-cuda/.installed
+	$(REHEARSE) recipe=bf16 $(ARGS)
+	$(REHEARSE) recipe=if4_hadamard $(ARGS)
+	$(REHEARSE) --ranks 8 recipe=if4_hadamard $(ARGS)
+
+# This installs nothing, because a GPU's machine may have no network. Without .venv, PYTHON must have the dependencies.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -10,7 +10,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,12 +20,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ifformats import FORMATS, load_recipe
-from ifformats.formats import FormatLike, get_format
-from ifformats.kernels.gpu.launch import dequantize, quantize
-from ifformats.kernels.outputs import Packed
-from ifformats.layers.plan import plan_for
-from ifformats.quantizers.quantizer import Quantizer
+from benchmarks.kernel_cases import OPERANDS, plain, reads, values_of
+from ifformats import FORMATS
+from ifformats.kernels.gpu import launch
 from ifformats.recipe import shipped_recipes
 from ifformats.tables import print_table
 
@@ -34,7 +30,7 @@ TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 SHAPE = (1024, 2816)
 
 
-def _count(name: str, kernel: Any, elements: int) -> dict[str, Any]:
+def count(name: str, kernel: Any, elements: int) -> dict[str, Any]:
     """Every instruction in the binary counts, padding too. The kernels have no loops."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
@@ -69,7 +65,7 @@ def compile_only(arch: int) -> Iterator[list[dict[str, Any]]]:
     def compile_and_count(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         named = dict(zip(function.arg_names, arguments, strict=True))
         kernel = run(function, *arguments, warmup=True, **options)
-        counts.append(_count(function.__name__, kernel, named["HEIGHT"] * named["WIDTH"]))
+        counts.append(count(function.__name__, kernel, named["HEIGHT"] * named["WIDTH"]))
 
     pretend_gpu(arch)
     with mock.patch.object(triton.JITFunction, "run", compile_and_count):
@@ -77,36 +73,24 @@ def compile_only(arch: int) -> Iterator[list[dict[str, Any]]]:
 
 
 def _launch(row: Any, column: Any, shape: tuple[int, int] = SHAPE, dtype: torch.dtype = torch.bfloat16) -> None:
-    outputs = quantize(torch.empty(shape, dtype=dtype), row, column, torch.zeros((), dtype=torch.int64), None)
-    for values, spec, length in zip(outputs, (row, column), reversed(shape), strict=True):
-        if isinstance(values, Packed):
-            dequantize(values, spec.length(length), dtype, spec)
-
-
-def _plain(format: FormatLike, packed: bool = False, **options: Any) -> tuple[Any, None]:
-    return replace(Quantizer(get_format(format), **options).spec(), packed=packed), None
-
-
-def _reads(recipe: str, overrides: dict[str, Any] | None = None) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    reads = plan_for(load_recipe(recipe, overrides), saves_packed=True).reads
-    return ((name, (read.row, read.column)) for name, read in reads.items())
+    x = torch.empty(shape, dtype=dtype)
+    values_of(launch.quantize(x, row, column, torch.zeros((), dtype=torch.int64), None), x, (row, column), launch)
 
 
 def cases() -> dict[str, Callable[[], None]]:
-    found = {f"fake_quantize {name}": partial(_launch, *_plain(name)) for name in FORMATS}
-    found |= {f"quantize {name}": partial(_launch, *_plain(name, True)) for name in ("if4", "if3_bs8", "mxfp6_e3m2")}
-    own = {"candidates": [[0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1], "e3m0", "int4"]}
-    found["quantize own format, stochastic"] = partial(_launch, *_plain(own, True, rounding="stochastic"))
-    found["searched if4"] = partial(_launch, *_plain("if4", search=True))
+    found = {f"fake_quantize {name}": partial(_launch, *plain(name)) for name in FORMATS}
+    found |= {f"quantize {name}": partial(_launch, *plain(name, True)) for name in ("if4", "if3_bs8", "mxfp6_e3m2")}
+    found["quantize own format, stochastic"] = partial(_launch, *OPERANDS["packed table"])
+    found["searched if4"] = partial(_launch, *OPERANDS["searched if4"])
     for recipe in shipped_recipes():
-        found |= {f"{recipe} {name}": partial(_launch, *specs) for name, specs in _reads(recipe)}
-    for name, specs in _reads("if4_hadamard", {"forward.rotation": 32, "forward.input.format": None}):
+        found |= {name: partial(_launch, *specs) for name, specs in reads(recipe).items()}
+    for name, specs in reads("if4_hadamard", {"forward.rotation": 32, "forward.input.format": None}).items():
         found[f"rotated forward {name}"] = partial(_launch, *specs)
-    for name, specs in _reads("if4_hadamard"):
+    for name, specs in reads("if4_hadamard").items():
         found[f"odd float32 {name}"] = partial(_launch, *specs, (77, 150), torch.float32)
         found[f"one float16 token {name}"] = partial(_launch, *specs, (1, 1024), torch.float16)
-    found["odd vector"] = partial(_launch, *_plain("if4", True, rounding="stochastic"), (1, 1))
-    found["odd size of over 2**31"] = partial(_launch, *_plain("if4"), (1, 2**31 + 5))
+    found["odd vector"] = partial(_launch, *plain("if4", True, rounding="stochastic"), (1, 1))
+    found["odd size of over 2**31"] = partial(_launch, *plain("if4"), (1, 2**31 + 5))
     return found
 
 
@@ -118,11 +102,11 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for arch in args.arch:
-        for name, launch in cases().items():
+        for name, run in cases().items():
             if name.startswith(tuple(args.only)):
                 with compile_only(arch) as counts:
-                    launch()
-                rows += [{"case": name, "arch": f"sm_{arch}", **count} for count in counts]
+                    run()
+                rows += [{"case": name, "arch": f"sm_{arch}", **each} for each in counts]
     if args.json:
         print(json.dumps(rows, indent=2))
     else:

@@ -13,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
 from ifformats import NoiseSchedule, QuantLinear
-from ifformats.quantizers.ops import specs_of
+from ifformats.quantizers.ops import Read
 from ifformats.tables import print_table
 from ifformats.training.compose import load_config
 from ifformats.training.means import share_means
@@ -48,9 +48,10 @@ def count(recipe: str) -> Counter[str]:
         given = {node.meta["val"].untyped_storage() for node in forward.graph.find_nodes(op="placeholder")}
         counts["saved"] = sum(storage.nbytes() for storage in storages - given)
         for node in (*forward.graph.nodes, *backward.graph.nodes):
-            if node.target in (torch.ops.ifformats.quantize.default, torch.ops.ifformats.unpack.default):
+            if node.target in (torch.ops.ifformats.quantize.default, torch.ops.ifformats.dequantize.default):
                 quantizing = node.target == torch.ops.ifformats.quantize.default
-                amax = quantizing and any(spec and spec.needs_amax for spec in specs_of(node.args[2]))
+                specs = Read.from_json(node.args[2])
+                amax = quantizing and any(spec and spec.needs_amax for spec in (specs.row, specs.column))
                 read = _nbytes(torch.fx.map_arg(node.args[0], lambda each: each.meta["val"]))
                 counts["moved"] += (1 + amax) * read + _nbytes(node.meta["val"])
                 counts["passes"] += 1 + amax

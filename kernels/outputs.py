@@ -40,5 +40,11 @@ def allocate(like: torch.Tensor, rows: int, columns: int, spec: Spec) -> Values:
     return like.new_empty_strided((rows, length), (1, rows) if spec.column_major else (length, 1))
 
 
+def allocate_both(x: torch.Tensor, row: Spec | None, column: Spec | None) -> tuple[Values | None, Values | None]:
+    """Room for the operand of x and for that of its transpose."""
+    rows, columns = x.shape
+    return allocate(x, rows, columns, row) if row else None, allocate(x, columns, rows, column) if column else None
+
+
 def tensors_of(values: Values | None) -> tuple[torch.Tensor, ...]:
     return () if values is None else tuple(values) if isinstance(values, Packed) else (values,)

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 # Triton reads this when it is imported. With a GPU the same tests run the compiled kernels.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,7 @@
 """What the quantizer and layer tests share: devices, inputs, and an oracle written from the formats' definitions."""
 
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +14,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BACKENDS = ("reference", "triton", "cpu") if DEVICE == "cpu" else ("reference", "triton")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAIN_FORMATS = ("if4", "nvfp4", "nvint4", "mxfp4", "four_over_six")
-# Three candidates: a table, a float with no mantissa, and integers.
-TABLE_FORMAT = {"name": "table", "candidates": [[0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1], "e3m0", "int4"]}
+GOLDEN = Path(__file__).parents[2] / "shared" / "golden"
 
 
 def wide_ranging(*shape, dtype=torch.float32, seed=0):

@@ -8,30 +8,14 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.speed import kernels, layers, steps
+from benchmarks.speed import kernels, layers, ptq, start_up, steps
 from benchmarks.speed.case import DEVICE
+from benchmarks.speed.table import markdown
 from ifformats.cli.arguments import output_file
 from ifformats.profiler.timing import device_name
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.0f} µs" if seconds < 0.01 else f"{seconds * 1e3:,.0f} ms"
-
-
-def markdown(results: dict[str, Any]) -> str:
-    lines = [f"{results['device']}, torch {results['torch']}", ""]
-    lines += ["| Work | Ours | Ours ÷ baseline | Paper's code ÷ ours | Target |", "|---|---|---|---|---|"]
-    for row in results["rows"]:
-        rivals = dict(row["seconds"])
-        ours, theirs = rivals.pop("ours"), rivals.pop("paper", None)
-        ratios = ", ".join(f"{ours / seconds:.2f}× {name}" for name, seconds in rivals.items())
-        lead = f"{theirs / ours:.1f}×" if theirs else ""
-        lines.append(f"| {row['name']} | {_duration(ours)} | {ratios} | {lead} | {row['target']} |")
-    return "\n".join(lines)
 
 
 def main() -> None:
@@ -42,7 +26,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="the cases whose names hold this")
     args = parser.parse_args()
     if args.out:
-        every_case = (*kernels.cases(), *layers.cases(), *steps.cases())
+        every_case = [case for part in (kernels, layers, ptq, steps, start_up) for case in part.cases()]
         cases = [case for case in every_case if any(text in case.name for text in args.only)]
         if not cases:
             parser.error(f"no case's name holds {args.only}")
@@ -52,7 +36,8 @@ def main() -> None:
             torch.manual_seed(0)
             results["rows"].append({"name": case.name, "target": case.target, **case.measure()})
             args.out.write_text(json.dumps(results, indent=1))  # after each case, in case a later one fails
-    print(markdown(json.loads((args.out or args.table).read_text())))
+    results = json.loads((args.out or args.table).read_text())
+    print(f"{results['device']}, torch {results['torch']}\n\n{markdown(results)}")
 
 
 if __name__ == "__main__":

@@ -27,21 +27,12 @@ def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
-def check_same(actual: torch.Tensor, expected: torch.Tensor, share: float = 1e-3) -> None:
-    """Rounding inside a rotation or a fused multiply-add may flip a rare near-tie."""
-    differs = actual != expected
-    if differs.sum() > share * differs.numel():
-        place = tuple(differs.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{differs.sum()} of {differs.numel()} differ; at {place}: {actual[place]}, {expected[place]}"
-        )
-
-
-def race(rivals: dict[str, Callable[[], Any] | None]) -> dict[str, Any]:
+def race(rivals: dict[str, Callable[[], Any] | None], calls: int = 10, rounds: int = 3) -> dict[str, Any]:
     """Rivals take turns, so that a drifting clock or a busy neighbour costs them all alike."""
     present = {name: work for name, work in rivals.items() if work is not None}
-    rounds = [
-        {name: median_seconds(work, DEVICE, 3 if ON_GPU else 1, 10 if ON_GPU else 1) for name, work in present.items()}
-        for _ in range(3)
+    # A GPU is timed over several calls at once, so that it is never left waiting. A CPU's calls are timed one by one.
+    repeats, calls = (3, calls) if ON_GPU else (calls, 1)
+    times = [
+        {name: median_seconds(work, DEVICE, repeats, calls) for name, work in present.items()} for _ in range(rounds)
     ]
-    return {"seconds": {name: statistics.median(each[name] for each in rounds) for name in present}}
+    return {"seconds": {name: statistics.median(each[name] for each in times) for name in present}}

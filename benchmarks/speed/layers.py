@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from benchmarks.checks import require
 from benchmarks.speed import paper
 from benchmarks.speed.case import DEVICE, ON_GPU, TOKENS, Case, race, random
 from ifformats import QuantLinear
+from ifformats.training.precision import multiplies_bf16
 
 
 def _linear(recipe: str, tokens: int, features: int, outputs: int) -> dict[str, Any]:
-    dtype = torch.bfloat16 if ON_GPU else torch.float32  # as the trainer does: most CPUs multiply BF16 slowly
+    dtype = torch.bfloat16 if ON_GPU or multiplies_bf16() else torch.float32  # as the trainer does
     layer = QuantLinear(features, outputs, False, DEVICE, dtype, recipe=recipe)
     x, g = random(tokens, features).to(dtype).requires_grad_(), random(tokens, outputs).to(dtype)
 
@@ -27,13 +29,13 @@ def _linear(recipe: str, tokens: int, features: int, outputs: int) -> dict[str, 
         layer.set_recipe(recipe, backend)
         results.append(both_passes(layer))
     for expected, actual in zip(*results, strict=True):
-        error = (actual - expected).float().norm() / expected.float().norm()
-        assert error < 0.01, f"the kernels are {error:.1%} from the reference"  # quantizing itself moves 10%
+        error = ((actual - expected).float().norm() / expected.float().norm()).item()
+        require(error < 0.01, f"the kernels are {error:.1%} from the reference")  # quantizing itself moves 10%
 
     rivals = {"ours": layer, "bf16": partial(F.linear, weight=layer.weight)}
     if paper.CAN_TRAIN and tokens % 128 == 0:
         rivals["paper"] = paper.linear(layer.weight, ms_eden=recipe == "if4_mseden")
-    return race({name: partial(both_passes, forward) for name, forward in rivals.items()})
+    return race({name: partial(both_passes, forward) for name, forward in rivals.items()}, calls=10 if ON_GPU else 3)
 
 
 def cases() -> Iterator[Case]:

@@ -1,11 +1,11 @@
-"""Whole training steps: the 340M model on a GPU, the tiny one on a CPU."""
+"""Whole training steps: the 340M model on a GPU, small ones on a CPU."""
 
+import contextlib
 import json
 import math
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.checks import EMBEDDED_TEXT, RUN_MODULE
 from benchmarks.speed import paper
-from benchmarks.speed.case import DEVICE, ON_GPU, Case
+from benchmarks.speed.case import DEVICE, ON_GPU, Case, race
 from ifformats import QuantLinear
 from ifformats.profiler.timing import median_seconds
 from ifformats.profiler.workload import random_batches, scratch_trainer
@@ -86,13 +87,37 @@ def _steps(recipe: str, rows: int, length: int, document: int | None = None, oth
     return {"seconds": {name: seconds for name, (seconds, _) in results.items()}, **memory}
 
 
+def _cpu_steps(recipe: str, overrides: list[str]) -> dict[str, Any]:
+    """A CPU's memory holds both trainers, so they can take turns."""
+    with contextlib.ExitStack() as stack:
+        rivals = {}
+        for name, each in (("ours", recipe), ("unquantized", "bf16")):
+            config = load_config(["preset=tiny", f"recipe={each}", *overrides])
+            batches = random_batches(config, config.training.global_batch_size, None)
+            rivals[name] = _our_step(stack.enter_context(scratch_trainer(config)), batches)
+        return race(rivals, calls=2, rounds=9)
+
+
+def _cpu_cases() -> Iterator[Case]:
+    medium = ["model=20m", "model.vocab_size=2048", "training.seq_len=256", "training.global_batch_size=4"]
+    odd = ["model.dim=200", "model.n_heads=5", "model.hidden_dim=600", "training.seq_len=150"]
+    for name, recipe, overrides, target in (
+        ("tiny", "if4_hadamard", [], "at most 1.35×"),
+        ("20m", "if4_hadamard", medium, "at most 1.25×"),
+        ("20m", "if4_mseden", medium, "at most 1.45×"),
+        ("20m", "if4_plus", medium, ""),
+        ("20m in FP32", "if4_hadamard", [*medium, "training.precision=float32"], ""),
+        ("width 200", "if4_hadamard", odd, ""),
+    ):
+        yield Case(f"step, {name}, {recipe}", partial(_cpu_steps, recipe, overrides), target)
+
+
 def _train_py(recipe: str) -> dict[str, float]:
     """A real run on the embedded text, with nothing compiled beforehand."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "run", "metrics.jsonl")
-        text = ["data.dataset=null", "data.subset=null", "data.tokenizer=null", "data.sample=true"]
         rest = ["training.steps=20", "validation.interval=0", f"run.dir={metrics.parent}"]
-        command = [sys.executable, Path(__file__).parents[2] / "train.py", *_overrides(recipe, 4, LONG), *text, *rest]
+        command = [*RUN_MODULE, "ifformats", "train", *_overrides(recipe, 4, LONG), *EMBEDDED_TEXT, *rest]
         cold = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
         start = time.time()
         subprocess.run(command, env=cold, check=True, stdout=subprocess.DEVNULL)
@@ -114,6 +139,8 @@ def _train_py_runs() -> dict[str, Any]:
 
 
 def cases() -> Iterator[Case]:
+    if not ON_GPU:
+        yield from _cpu_cases()
     ours, long = partial(_steps, "if4_hadamard"), f"4 × {LONG} tokens"
     yield Case(f"step, {long}", partial(ours, 4, LONG, others=True), "at most 1.10× bf16; 2.2× the paper's code")
     yield Case(f"step, {long}, documents of {DOCUMENT}", partial(ours, 4, LONG, DOCUMENT))

@@ -28,7 +28,9 @@ def _spec_json(format: FormatLike, *options: Any, **layout: bool) -> str:
     return _cached_spec_json(get_format(format), *options, **layout)
 
 
-def _run(x: torch.Tensor, spec_json: str, dim: int, rounding: str, seed: int | None, backend: str) -> list[torch.Tensor]:
+def _run(
+    x: torch.Tensor, spec_json: str, dim: int, rounding: str, seed: int | None, backend: str
+) -> list[torch.Tensor]:
     ops.check_dtype(x.dtype)
     check_backend(backend)
     if backend == "auto" and x.is_cpu and torch._C._are_functorch_transforms_active():
@@ -76,10 +78,11 @@ def fake_quantize(
         search: also try the neighbouring E4M3 scales, and keep each group's best. "near" tries only the next two.
         backend: "triton", "cpu", "reference" (plain torch), or "auto" for the fastest on the tensor's device.
     """
-    if x.ndim > 2 and 0 < dim % x.ndim < x.ndim - 1 and abs(dim) < x.ndim and rounding == "nearest" and not square:
-        if x.shape[dim] % get_format(format).group == 0:  # the same groups, with no transposing
-            stacked = x.flatten(0, dim)
-            return fake_quantize(stacked, format, dim=0, headroom=headroom, search=search, backend=backend).view(x.shape)
+    in_the_middle = abs(dim) < x.ndim and 0 < dim % x.ndim < x.ndim - 1
+    if in_the_middle and rounding == "nearest" and not square and x.shape[dim] % get_format(format).group == 0:
+        # Stacking the leading dimensions keeps the same groups, and spares two transposing copies.
+        stacked = fake_quantize(x.flatten(0, dim), format, dim=0, headroom=headroom, search=search, backend=backend)
+        return stacked.view(x.shape)
     # Groups along the first dimension are written column by column, so that the result needs no transposing.
     spec_json = _spec_json(format, square, rounding, headroom, search, column_major=x.ndim > 1 and dim % x.ndim == 0)
     (matrix,) = _run(x, spec_json, dim, rounding, seed, backend)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ifformats.errors import InputError
-from ifformats.kernels.outputs import Packed, Values, allocate, tensors_of
+from ifformats.kernels.outputs import Packed, Values, allocate_both, tensors_of
 from ifformats.kernels.spec import Grid, Rounding, ScaleCandidate, ScaleType, Spec
 from ifformats.quantizers.backends import BACKENDS, Backend
 from ifformats.quantizers.operand import Operand
@@ -69,7 +69,7 @@ class Read:
 
 
 def _spec(fields: dict[str, Any]) -> Spec:
-    records = {
+    records: dict[str, Any] = {
         "grids": tuple(Grid(tuple(grid["values"])) for grid in fields["grids"]),
         "candidates": tuple(ScaleCandidate(**candidate) for candidate in fields["candidates"]),
         "scale_type": ScaleType(**fields["scale_type"]),
@@ -111,8 +111,8 @@ def quantize_outputs(
     x: torch.Tensor, key: torch.Tensor | None, spec_json: str, backend: str, process_group: str
 ) -> list[torch.Tensor]:
     """Empty tensors like those that the op gives."""
-    sources = Read.from_json(spec_json).sources(x)
-    return [out for _, spec, each in sources for out in tensors_of(allocate(x, each.shape[0], each.shape[1], spec))]
+    read = Read.from_json(spec_json)
+    return [tensor for values in allocate_both(x, read.row, read.column) for tensor in tensors_of(values)]
 
 
 def quantize_flat(

@@ -102,7 +102,8 @@ def _operand(x: torch.Tensor, spec: Spec, key: torch.Tensor | None, share_amax: 
 def quantize(
     x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share_amax: ShareAmax | None
 ) -> tuple[Values | None, Values | None]:
-    return row and _operand(x, row, key, share_amax), column and _operand(x.T, column, key, share_amax)
+    row_values = _operand(x, row, key, share_amax) if row else None
+    return row_values, _operand(x.T, column, key, share_amax) if column else None
 
 
 def dequantize(packed: Packed, length: int, dtype: torch.dtype, spec: Spec) -> torch.Tensor:

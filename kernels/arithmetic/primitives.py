@@ -5,6 +5,7 @@ Elements are [rows, groups, group], and values of which each group has one are [
 
 from collections.abc import Callable, Sequence
 from functools import singledispatch
+from typing import Any
 
 import torch
 
@@ -19,24 +20,24 @@ def _over_group(reduce: Callable[..., torch.Tensor], x: torch.Tensor, spec: Spec
 
 
 @singledispatch
-def group_max(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+def group_max(x: Any, spec: Spec) -> Any:
     """The largest integer in each group. The rows of a square group all get the same one."""
     return _over_group(torch.amax, x, spec)
 
 
 @singledispatch
-def group_sum(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+def group_sum(x: Any, spec: Spec) -> Any:
     return _over_group(torch.sum, x, spec)
 
 
 @singledispatch
-def block_sum(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+def block_sum(x: Any, spec: Spec) -> Any:
     """For each group, the sum over the rotation block that holds it."""
     blocks = x.sum(2).unflatten(1, (-1, spec.rotation // spec.group))
     return blocks.sum(2, keepdim=True).expand_as(blocks).reshape(len(x), -1, 1)
 
 
 @singledispatch
-def step_function(x: torch.Tensor, edges: Sequence[float], values: Sequence[float]) -> torch.Tensor:
+def step_function(x: Any, edges: Sequence[float], values: Sequence[float]) -> Any:
     """`values[i]`, where `i` counts the rising `edges` that are at or below x."""
     return x.new_tensor(values)[torch.bucketize(x.contiguous(), x.new_tensor(edges), right=True)]

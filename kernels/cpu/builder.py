@@ -90,7 +90,9 @@ class Builder(ir.IRBuilder):
         """A hint to the cache, which may name any address."""
         signature = ir.FunctionType(ir.VoidType(), [POINTER, I32, I32, I32])
         for_reading, keep_close, data = I32(0), I32(3), I32(1)
-        self.call(self.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature), [address, for_reading, keep_close, data])
+        self.call(
+            self.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature), [address, for_reading, keep_close, data]
+        )
 
     def intrinsic(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
         """Call an LLVM intrinsic that is overloaded on the vector type of its first operand."""

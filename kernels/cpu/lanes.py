@@ -96,7 +96,7 @@ class Lanes:
     __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
-    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __eq__ = _comparison("==")
     abs, round, copysign = _intrinsic("fabs"), _intrinsic("roundeven"), _intrinsic("copysign")
 
     def __bool__(self) -> bool:

@@ -5,12 +5,13 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ifformats.kernels.cpu import compiler
 from ifformats.kernels.cpu.lanes import tile_shape
 from ifformats.kernels.cpu.programs import Arguments, dequantize_module, quantize_module
 from ifformats.kernels.cpu.threads import Kernel, Runner, on_own_threads
-from ifformats.kernels.outputs import Packed, ShareAmax, Values, allocate, tensors_of
+from ifformats.kernels.outputs import Packed, ShareAmax, Values, allocate_both, tensors_of
 from ifformats.kernels.spec import NOISE_RUN, Spec, round_up
 
 _LARGEST_TILE = 128
@@ -32,7 +33,11 @@ def _task_layout(columns: int, row: Spec | None, column: Spec | None) -> tuple[i
     """A task's rows and columns, and how far ahead to prefetch. Tasks are flat, since memory is read best in runs."""
     transposes = (row and row.column_major) or (column and not column.column_major)
     # An operand that is written transposed needs tall tasks for its own runs.
-    sides = [tile_shape(row)[0] if row else 1, tile_shape(column)[1] if column else 1, _LARGEST_TILE if transposes else 32]
+    sides = [
+        tile_shape(row)[0] if row else 1,
+        tile_shape(column)[1] if column else 1,
+        _LARGEST_TILE if transposes else 32,
+    ]
     width = min(round_up(columns, _LARGEST_TILE), _TASK_ELEMENTS // max(sides))
     return round_up(_TASK_ELEMENTS // min(columns, width), max(sides)), width, 2048 if columns <= _LARGEST_TILE else 128
 
@@ -57,42 +62,48 @@ def _in_short_rows(x: torch.Tensor, spec: Spec) -> torch.Tensor:
     return x.view(-1, width) if whole and x.is_contiguous() and not (spec.square or spec.column_major) else x
 
 
-def _long_row(x: torch.Tensor, spec: Spec, key: torch.Tensor | None, share_amax: ShareAmax | None) -> Values:
+def _fill_from_long_row(
+    out: Values | None, x: torch.Tensor, spec: Spec, key: torch.Tensor | None, share_amax: ShareAmax | None
+) -> None:
     """One row would fill one lane in 16. Padded with zeros, it can be cut into short rows."""
-    padded = x.new_empty(1, round_up(x.shape[1], _LARGEST_TILE))
-    padded[:, : x.shape[1]], padded[:, x.shape[1] :] = x, 0
-    out = allocate(x, 1, x.shape[1], spec)
-    for part, longer in zip(tensors_of(out), tensors_of(quantize(padded, spec, None, key, share_amax)[0]), strict=True):
+    padded = quantize(F.pad(x, (0, -x.shape[1] % _LARGEST_TILE)), spec, None, key, share_amax)[0]
+    for part, longer in zip(tensors_of(out), tensors_of(padded), strict=True):
         part.view(-1).copy_(longer.view(-1)[: part.numel()])
-    return out
 
 
 def quantize(
-    x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share_amax: ShareAmax | None, runner: Runner = on_own_threads
+    x: torch.Tensor,
+    row: Spec | None,
+    column: Spec | None,
+    key: torch.Tensor | None,
+    share_amax: ShareAmax | None,
+    runner: Runner = on_own_threads,
 ) -> tuple[Values | None, Values | None]:
-    rows, columns = x.shape
-    if row is not None and column is None and rows == 1 and columns % _LARGEST_TILE and columns > 2**12:
-        return _long_row(x, row, key, share_amax), None
-    outputs = row and allocate(x, rows, columns, row), column and allocate(x, columns, rows, column)
+    outputs = allocate_both(x, row, column)
     if row is not None and column is None:
+        if len(x) == 1 and x.shape[1] > 2**12 and x.shape[1] % _LARGEST_TILE:
+            _fill_from_long_row(outputs[0], x, row, key, share_amax)
+            return outputs
         x = _in_short_rows(x, row)
-    order = slice(None)
-    if x.stride(0) == 1 and x.stride(1) != 1:  # the kernel wants each row's values side by side
-        x, order = x.T, slice(None, None, -1)
-    specs = (row, column)[order]
+    # The kernel wants each row's values side by side. Transposing gives that, and swaps the two operands.
+    order = -1 if x.stride(0) == 1 and x.stride(1) != 1 else 1
+    specs = (row, column)[::order]
     functions = _quantize_functions(*specs, x.dtype)
-    arguments = _arguments(x, specs, 0 if key is None else int(key), outputs[order])
+    arguments = _arguments(x if order == 1 else x.T, specs, 0 if key is None else int(key), outputs[::order])
     if (row and row.needs_amax) or (column and column.needs_amax):
         _run(functions["amax"], arguments, runner)
-        if share_amax is not None:
-            amax = torch.tensor(list(arguments.amax)[order], dtype=torch.int32)
-            share_amax(amax)  # in the operands' order, since the ranks' strides need not agree
-            arguments.amax[:] = amax.tolist()[order]
+        if share_amax is not None:  # unswapped, since the ranks' strides need not agree
+            share_amax(amax := x.new_tensor(arguments.amax[::order], dtype=torch.int32))
+            arguments.amax[::order] = amax.tolist()
     _run(functions["quantize"], arguments, runner)
     return outputs
 
 
 def dequantize(packed: Packed, length: int, dtype: torch.dtype, spec: Spec) -> torch.Tensor:
     out = packed.codes.new_empty((len(packed.codes), length), dtype=dtype)
-    _run(_dequantize_function(spec, dtype), _arguments(_in_short_rows(out, spec), (spec, None), 0, [packed]), on_own_threads)
+    _run(
+        _dequantize_function(spec, dtype),
+        _arguments(_in_short_rows(out, spec), (spec, None), 0, [packed]),
+        on_own_threads,
+    )
     return out

@@ -59,8 +59,8 @@ class Matrix:
 
     def dense_like(self, pointer: ir.Value, rows: Index, columns: Index, column_major: bool) -> "Matrix":
         """A matrix of the same dtype with no gaps."""
-        strides = {"line_stride": rows if column_major else columns, "value_stride": self.builder.index(1)}
-        return replace(self, pointer=pointer, rows=rows, columns=columns, column_major=column_major, **strides)
+        strides = rows if column_major else columns, self.builder.index(1)
+        return Matrix(self.builder, pointer, self.dtype, rows, columns, column_major, *strides, self.lookahead)
 
     def transposed(self) -> "Matrix":
         return replace(self, rows=self.columns, columns=self.rows, column_major=not self.column_major)
@@ -87,8 +87,8 @@ class _Square:
 
     def __init__(self, matrix: Matrix, row: Index, column: Index) -> None:
         b, self._matrix, self._kind = matrix.builder, matrix, _STORED_AS[matrix.dtype]
-        order = slice(None, None, -1 if matrix.column_major else 1)
-        (line, place), (lines, length) = (row, column)[order], (matrix.rows, matrix.columns)[order]
+        line, place = (column, row) if matrix.column_major else (row, column)
+        lines, length = (matrix.columns, matrix.rows) if matrix.column_major else (matrix.rows, matrix.columns)
         self._lines, self._length = (lines - line).at_most(SIDE), (length - place).at_most(SIDE)
         self._corner = b.address(matrix.pointer, self._kind, line * matrix.line_stride + place * matrix.value_stride)
         scattered = b.icmp_signed("!=", matrix.value_stride.value, b.index(1).value)

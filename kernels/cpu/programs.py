@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -42,9 +42,8 @@ class _Function(Builder):
 
     def __init__(self, module: ir.Module, name: str, dtype: torch.dtype) -> None:
         super().__init__(module, name, [POINTER])
-        sizes, strides = map(self.integer, ("rows", "columns")), map(self.integer, ("row_stride", "column_stride"))
-        rows, columns = sizes
-        self.matrix = Matrix(self, self.pointers("matrix")[0], dtype, rows, columns, False, *strides, self.integer("lookahead"))
+        rows, columns, *steps = map(self.integer, ("rows", "columns", "row_stride", "column_stride", "lookahead"))
+        self.matrix = Matrix(self, self.pointers("matrix")[0], dtype, rows, columns, False, *steps)
 
     def field(self, name: str) -> ir.Value:
         return self.address(self.arguments[0], I64, getattr(Arguments, name).offset // 8)
@@ -73,16 +72,18 @@ class _Function(Builder):
         self.position_at_end(done)
 
     @contextmanager
-    def tiles(self, spec: Spec, source: Matrix, task: Sequence[tuple[Index, Index]], by_rows: bool) -> Iterator[Tile]:
-        """Loop over the tiles of one operand in a task: along its rows, or down its columns."""
+    def tiles(self, spec: Spec, source: Matrix, task: Sequence[tuple[Index, Index]]) -> Iterator[Tile]:
+        """Loop over the tiles of one operand in a task, in the order in which they lie in its memory."""
         rows, columns = reversed(task) if source.column_major else task
         height, width = tile_shape(spec)
         length = source.columns.count_of(spec.rotation or 1) * (spec.rotation or 1)
-        order = slice(None, None, 1 if by_rows else -1)
-        outer, inner = (self.loop(*rows, height), self.loop(*columns, width))[order]
-        with outer as first, inner as second:
-            row, column = (first, second)[order]
-            yield Tile(self, spec, row, column, length)
+        down, across = self.loop(*rows, height), self.loop(*columns, width)
+        if spec.column_major:
+            with across as column, down as row:
+                yield Tile(self, spec, row, column, length)
+        else:
+            with down as row, across as column:
+                yield Tile(self, spec, row, column, length)
 
     def signs(self, spec: Spec) -> ir.Value | None:
         """Points to the first column of the rotation's matrix: its signs, over a power of two."""
@@ -98,56 +99,69 @@ class _Function(Builder):
         return signs
 
 
-def _operands(b: _Function, row: Spec | None, column: Spec | None) -> list[tuple[int, Spec, Matrix, ir.Value | None]]:
-    sources = ((row, b.matrix), (column, b.matrix.transposed()))
-    return [(side, spec, source, b.signs(spec)) for side, (spec, source) in enumerate(sources) if spec is not None]
+class _Source(NamedTuple):
+    """What an operand is made from."""
+
+    side: int  # 0 for the row operand, 1 for the column operand
+    spec: Spec
+    matrix: Matrix
+    signs: ir.Value | None
+
+
+def _sources(b: _Function, row: Spec | None, column: Spec | None) -> list[_Source]:
+    sides = enumerate(((row, b.matrix), (column, b.matrix.transposed())))
+    return [_Source(side, spec, matrix, b.signs(spec)) for side, (spec, matrix) in sides if spec is not None]
+
+
+def _for_amax(source: _Source) -> _Source:
+    """Groups do not matter to amax. With no rotation neither does direction, and columns need no shuffling."""
+    matrix = source.matrix if source.spec.rotation or source.matrix.column_major else source.matrix.transposed()
+    return source._replace(spec=Spec(rotation=source.spec.rotation, column_major=matrix.column_major), matrix=matrix)
 
 
 def _write_amax(b: _Function, row: Spec | None, column: Spec | None) -> None:
-    operands = []
-    for side, spec, source, signs in _operands(b, row, column):
-        if spec.needs_amax:
-            # Groups do not matter here, and with no rotation neither does direction: columns need no shuffling.
-            plain = Spec(rotation=spec.rotation, column_major=source.column_major or not spec.rotation)
-            lanes = math.prod(tile_shape(plain)) // plain.group
-            b.write(peaks := b.scratch(I32, lanes), 0, splat(I32, 0, lanes))
-            operands.append((side, plain, source if spec.rotation else b.matrix.transposed(), signs, peaks))
+    sources = [_for_amax(source) for source in _sources(b, row, column) if source.spec.needs_amax]
+    lanes = [math.prod(tile_shape(source.spec)) // source.spec.group for source in sources]
+    peaks = [b.scratch(I32, count) for count in lanes]
+    for room, count in zip(peaks, lanes, strict=True):
+        b.write(room, 0, splat(I32, 0, count))
     with b.tasks() as task:
-        for _, spec, source, signs, peaks in operands:
-            with b.tiles(spec, source, task, by_rows=not source.column_major) as tile:
-                tile.load(source, signs)
-                peak: Any = group_max(as_int(tile.per_element().abs()), spec)
-                b.write(peaks, 0, b.intrinsic("smax", peak.value, b.read(peaks, I32, 0, tile.lanes)))
-    for side, spec, _, _, peaks in operands:
-        peak = b.intrinsic("vector.reduce.smax", b.read(peaks, I32, 0, math.prod(tile_shape(spec)) // spec.group), result=I32)
-        b.atomic_rmw("max", b.address(b.field("amax"), I32, side), peak, "monotonic")
+        for source, room in zip(sources, peaks, strict=True):
+            with b.tiles(source.spec, source.matrix, task) as tile:
+                tile.load(source.matrix, source.signs)
+                peak: Any = group_max(as_int(tile.per_element().abs()), source.spec)
+                b.write(room, 0, b.intrinsic("smax", peak.value, b.read(room, I32, 0, tile.lanes)))
+    for source, room, count in zip(sources, peaks, lanes, strict=True):
+        amax = b.intrinsic("vector.reduce.smax", b.read(room, I32, 0, count), result=I32)
+        b.atomic_rmw("max", b.address(b.field("amax"), I32, source.side), amax, "monotonic")
     b.ret_void()
 
 
+def _write_tile(b: _Function, tile: Tile, source: _Source, amax: Any, key: Index, outputs: list[ir.Value]) -> None:
+    spec, rows = source.spec, source.matrix.rows
+    tile.load(source.matrix, source.signs)
+    x, out = tile.per_element(), b.matrix.dense_like(outputs[0], rows, tile.length, spec.column_major)
+    if not spec.candidates:
+        tile.store(out, x * spec.rotation_norm)
+        return
+    tensor_scale: Any = tensor_scale_of(amax, spec)
+    rounded = RULES[spec.rounding](Groups(x, amax, tensor_scale), TileNoise(tile, key), spec)
+    if spec.packed:
+        tile.store_packed(outputs[0], outputs[1], rows, *encode_groups(rounded, x, spec))
+        with b.if_then(tile.row + tile.column < 1, likely=False):
+            b.write(outputs[2], 0, b.extract_element(tensor_scale.value, I32(0)))
+    else:
+        tile.store(out, saturate(dequantize(rounded, tensor_scale, spec), out.dtype, spec))
+
+
 def _write_quantize(b: _Function, row: Spec | None, column: Spec | None) -> None:
-    operands, key, dtype = _operands(b, row, column), b.integer("key"), b.matrix.dtype
-    outputs, amaxes = (
-        map(b.pointers, ("row_operand", "column_operand")),
-        [b.read(b.field("amax"), F32, n) for n in (0, 1)],
-    )
-    pointers = list(outputs)
+    sources, key = _sources(b, row, column), b.integer("key")
+    outputs = b.pointers("row_operand"), b.pointers("column_operand")
+    amaxes = [b.read(b.field("amax"), F32, side) for side in (0, 1)]
     with b.tasks() as task:
-        for side, spec, source, signs in operands:
-            with b.tiles(spec, source, task, by_rows=not spec.column_major) as tile:
-                tile.load(source, signs)
-                x, amax = tile.per_element(), tile.per_group(amaxes[side])
-                out = b.matrix.dense_like(pointers[side][0], source.rows, tile.length, spec.column_major)
-                if not spec.candidates:
-                    tile.store(out, x * spec.rotation_norm)
-                    continue
-                tensor_scale: Any = tensor_scale_of(amax, spec)
-                rounded = RULES[spec.rounding](Groups(x, amax, tensor_scale), TileNoise(tile, key), spec)
-                if not spec.packed:
-                    tile.store(out, saturate(dequantize(rounded, tensor_scale, spec), dtype, spec))
-                    continue
-                tile.store_packed(pointers[side][0], pointers[side][1], source.rows, *encode_groups(rounded, x, spec))
-                with b.if_then(tile.row + tile.column < 1, likely=False):
-                    b.write(pointers[side][2], 0, b.extract_element(tensor_scale.value, I32(0)))
+        for source in sources:
+            with b.tiles(source.spec, source.matrix, task) as tile:
+                _write_tile(b, tile, source, tile.per_group(amaxes[source.side]), key, outputs[source.side])
     b.ret_void()
 
 
@@ -164,7 +178,7 @@ def dequantize_module(spec: Spec, dtype: torch.dtype) -> ir.Module:
     b = _Function(ir.Module(), "dequantize", dtype)
     codes, scales, tensor_scale = b.pointers("row_operand")
     tensor_scale = b.read(tensor_scale, F32)
-    with b.tasks() as task, b.tiles(spec, b.matrix, task, by_rows=True) as tile:
+    with b.tasks() as task, b.tiles(spec, b.matrix, task) as tile:
         rounded = decode_groups(*tile.load_packed(codes, scales, b.matrix.rows), spec)
         tile.store(b.matrix, saturate(dequantize(rounded, tile.per_group(tensor_scale), spec), dtype, spec))
     b.ret_void()

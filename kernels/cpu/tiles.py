@@ -1,4 +1,4 @@
-"""A tile: the part of an operand that is worked on at once. It lives on the stack, in FP32, with a lane for each group."""
+"""A tile: the part of an operand that is worked on at once, in FP32 on the stack, with a lane for each group."""
 
 import functools
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class Tile:
         return column % self.spec.group * self.lanes + column // self.spec.group * self.height + row
 
     @contextmanager
-    def _squares(self) -> Iterator[tuple[Index, Index, list[Index]]]:
+    def squares(self) -> Iterator[tuple[Index, Index, list[Index]]]:
         """Loop over the corners of the tile's squares, with the offsets of each square's columns."""
         b = self.builder
         with b.loop(0, self.height, SIDE) as row, b.loop(0, self.width, SIDE) as column:
@@ -57,7 +57,7 @@ class Tile:
     def load(self, matrix: Matrix, signs: ir.Value | None) -> None:
         """`signs` points to the rotation's factor for each place in its block, if there is a rotation."""
         b, rotation = self.builder, self.spec.rotation
-        with self._squares() as (row, column, offsets):
+        with self.squares() as (row, column, offsets):
             vectors = matrix.load(self.row + row, self.column + column)
             if rotation:
                 factors = (b.broadcast(b.read(signs, F32, column % rotation + n), SIDE) for n in range(SIDE))
@@ -75,7 +75,7 @@ class Tile:
         b = self.builder
         with b.loop(0, self.spec.group) as place:
             b.write(self._values, place * self.lanes, values.at(Place(place)))
-        with self._squares() as (row, column, offsets):
+        with self.squares() as (row, column, offsets):
             matrix.store(self.row + row, self.column + column, [b.read(self._values, F32, n, SIDE) for n in offsets])
 
     @contextmanager
@@ -89,7 +89,7 @@ class Tile:
             yield group * self.height + row, (self.row + row) * in_a_row + first + group
 
     def _packing(self) -> tuple[ir.Type, ir.Type, ir.Type, int]:
-        """Eight codes make a word of whole bytes. Its type in a lane and in memory, a stored scale's type, and words a group."""
+        """The types of a word of eight codes, in a lane and in memory, and of a stored scale; and a group's words."""
         bits = self.spec.bits
         return (
             I32 if bits <= 4 else I64,
@@ -154,7 +154,7 @@ class TileNoise:
     def for_elements(self, draw: int) -> Any:
         tile, b = self._tile, self._tile.builder
         buffer = b.scratch(F32, tile.height * tile.width)
-        with tile._squares() as (row, column, offsets):
+        with tile.squares() as (row, column, offsets):
             words = self._words(row, column, [(n, 0) for n in range(SIDE)], NOISE_RUN, draw)
             for offset, multiplier in zip(offsets, place_multipliers("cpu").tolist(), strict=True):
                 b.write(buffer, offset, (words * multiplier).float().value)

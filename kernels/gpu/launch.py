@@ -6,7 +6,7 @@ from ifformats.kernels.gpu.packing import dequantize_kernel
 from ifformats.kernels.gpu.quantize import amax_kernel, quantize_kernel
 from ifformats.kernels.gpu.tiling import plan_launch
 from ifformats.kernels.hadamard import tensor_core_matrix
-from ifformats.kernels.outputs import Packed, ShareAmax, Values, allocate, tensors_of
+from ifformats.kernels.outputs import Packed, ShareAmax, Values, allocate_both, tensors_of
 from ifformats.kernels.spec import Spec
 
 
@@ -25,8 +25,7 @@ def _matrices(x: torch.Tensor, row: Spec | None, column: Spec | None) -> list[to
 def quantize(
     x: torch.Tensor, row: Spec | None, column: Spec | None, key: torch.Tensor | None, share_amax: ShareAmax | None
 ) -> tuple[Values | None, Values | None]:
-    rows, columns = x.shape
-    outputs = row and allocate(x, rows, columns, row), column and allocate(x, columns, rows, column)
+    outputs = allocate_both(x, row, column)
     needs_amax = (row is not None and row.needs_amax) or (column is not None and column.needs_amax)
     amax = (torch.zeros if needs_amax else torch.empty)(2, dtype=torch.int32, device=x.device)
     launch = plan_launch(x, row, column)

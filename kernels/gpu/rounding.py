@@ -17,10 +17,10 @@ def _round_stochastically(
     x: tl.tensor, amax: tl.tensor, tensor_scale: tl.tensor, key_ptr: tl.tensor, place: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Unbiased, because no scale clips and the choice is made before the noise is seen."""
-    draws = (element_noise(x, key_ptr, place, 0, SPEC),)
+    draws = [element_noise(x, key_ptr, place, 0, SPEC)]
     if SPEC.choose_after:  # each candidate gets independent noise, as in the paper's code
         for i in tl.static_range(1, tl.constexpr(SPEC.candidate_count)):
-            draws = draws + (element_noise(x, key_ptr, place, i, SPEC),)  # noqa: RUF005 (Triton has no * in a tuple)
+            draws += [element_noise(x, key_ptr, place, i, SPEC)]
     return best_candidate(x, amax, tensor_scale, draws, covering_scale, not SPEC.choose_after, SPEC)
 
 

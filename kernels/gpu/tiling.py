@@ -89,3 +89,6 @@ def _plan(
         # A model has few widths, and knowing them turns a tile's addresses into constants. Tokens may vary freely.
         sizes = tuple(map(tl.constexpr, sizes))
     return Launch((across, per_layer, layers), (rows, *sizes), (height, width, masked), options)
+
+
+forget_launches = _plan.cache_clear

@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
+from benchmarks.kernel_cases import TABLE_FORMAT
 from ifformats import InputError, load_recipe
 from ifformats.recipe import shipped_recipes
-from tests.support import TABLE_FORMAT
 
 
 def table(format, stochastic="stochastic headroom 1.414", wgrad=None, rotation="; Hadamard 16, fixed signs", group=16):

@@ -31,7 +31,7 @@ def launch_all(forget):
     aligned = torch.empty(64 * 128 + 1, dtype=torch.bfloat16)
     for flat in (aligned[:-1], aligned[1:], aligned[:-1].half()) * 2:
         if forget:
-            tiling._plan.cache_clear()
+            tiling.forget_launches()
         dequantize(quantize(flat.view(64, 128), spec, None, None, None)[0], 128, flat.dtype, spec)
     return [launches.pop(0) for _ in range(len(launches))]
 

@@ -19,9 +19,9 @@ HOPPER_ONLY = [
     "searched",
     "if4 gradient",
     "if4_paper_code gradient",
-    "odd float32 input",
-    "one float16 token input",
-    "rotated forward input",
+    "odd float32 if4_hadamard input",
+    "one float16 token if4_hadamard input",
+    "rotated forward if4_hadamard input",
 ]
 SHARED_MEMORY = 99 * 1024  # the least that a GPU since Ampere gives a program
 

@@ -1,7 +1,6 @@
 """Our numbers against other people's."""
 
 import json
-from pathlib import Path
 
 import gfloat
 import ml_dtypes
@@ -11,9 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from ifformats import FORMATS, Format, fake_quantize, quantize
-from tests.support import BACKENDS, DEVICE, FLOAT_GRIDS, oracle, relative_error, wide_ranging
+from tests.support import BACKENDS, DEVICE, FLOAT_GRIDS, GOLDEN, oracle, relative_error, wide_ranging
 
-GOLDEN = Path(__file__).parents[3] / "shared" / "golden"
 needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="the authors' outputs are not here")
 
 

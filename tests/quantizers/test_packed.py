@@ -8,8 +8,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from benchmarks.kernel_cases import TABLE_FORMAT
 from ifformats import FORMATS, InputError, fake_quantize, load_packed, quantize, save_packed
-from tests.support import BACKENDS, DEVICE, TABLE_FORMAT, assert_same, wide_ranging
+from tests.support import BACKENDS, DEVICE, assert_same, wide_ranging
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

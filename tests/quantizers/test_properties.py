@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.kernel_cases import TABLE_FORMAT
 from ifformats import FORMATS, Candidate, Format, fake_quantize, quantize
 from ifformats.formats import get_format
-from tests.support import BACKENDS, DEVICE, DTYPES, TABLE_FORMAT, assert_same, wide_ranging
+from tests.support import BACKENDS, DEVICE, DTYPES, assert_same, wide_ranging
 
 USER_FORMATS = [
     get_format(TABLE_FORMAT),

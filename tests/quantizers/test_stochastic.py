@@ -3,13 +3,14 @@
 import pytest
 import torch
 
+from benchmarks.kernel_cases import TABLE_FORMAT
 from ifformats import FORMATS, fake_quantize
 from ifformats.formats import get_format
 from ifformats.kernels.spec import Spec
 from ifformats.quantizers.keys import mix_key
 from ifformats.quantizers.quantizer import Quantizer
 from ifformats.quantizers.reference import RowNoise
-from tests.support import BACKENDS, DEVICE, TABLE_FORMAT, bias_ratio, operands, oracle
+from tests.support import BACKENDS, DEVICE, bias_ratio, operands, oracle
 
 
 def draws_of(x, format, count=256, **options):

@@ -1,4 +1,4 @@
-"""Runs ranks as real processes, forked from a server that has paid for the imports once."""
+"""Runs ranks as real processes, on GPUs where there are enough of them."""
 
 import json
 import multiprocessing
@@ -9,6 +9,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,8 @@ MICRO = [
     "training.seq_len=32",
     "training.global_batch_size=4",
     "training.micro_batch_size=2",
+    "training.precision=float32",  # on a GPU too, so that the same tolerances hold
+    "training.compile=false",
     "validation.interval=3",
     "validation.sequences=6",
     "checkpoint.interval=2",
@@ -35,6 +38,7 @@ MICRO = [
     "data.num_workers=2",
 ]
 
+# Ranks on a CPU are forked from a server that has paid for the imports once. CUDA does not survive a fork.
 context = multiprocessing.get_context("forkserver")
 # `datasets` imports scipy.io on first use, where it is installed; a missing one is skipped.
 context.set_forkserver_preload(["ifformats.training.trainer", "ifformats.training.compose", "pytest", "scipy.io"])
@@ -61,10 +65,13 @@ class Outcome:
 class Job:
     """`function(*args)` on each of `ranks` new processes, in the environment that torchrun would give them."""
 
-    def __init__(self, function, *args, ranks=1):
+    def __init__(self, function, *args, ranks=1, cpu=False):
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
-        environment = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        on_gpu = not cpu and ranks <= torch.cuda.device_count()
+        visible = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        new_process = (multiprocessing.get_context("spawn") if on_gpu else context).Process
+        environment = {"GLOO_SOCKET_IFNAME": "lo"}
         if ranks > 1:
             self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port)}
@@ -72,8 +79,9 @@ class Job:
         self.processes = []
         for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            process = context.Process(target=_rank, args=(function, args, environment | own, self._folder, rank))
-            process.start()
+            process = new_process(target=_rank, args=(function, args, environment | own, self._folder, rank))
+            with mock.patch.dict(os.environ, visible):  # the server too must start without seeing a GPU
+                process.start()
             self.processes.append(process)
 
     def wait(self):
@@ -103,9 +111,9 @@ def command(overrides, prepare=None):
     sys.exit(cli.main(["train", *overrides]))
 
 
-def start(folder, *overrides, ranks=1, prepare=None):
+def start(folder, *overrides, ranks=1, prepare=None, cpu=False):
     """`ifformats train` with the smallest useful model. `prepare` runs first in each rank, to plant a fault."""
-    return Job(command, [*MICRO, f"run.dir={folder}", *overrides], prepare, ranks=ranks)
+    return Job(command, [*MICRO, f"run.dir={folder}", *overrides], prepare, ranks=ranks, cpu=cpu)
 
 
 def train(folder, *overrides, **options):

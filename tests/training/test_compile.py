@@ -42,11 +42,11 @@ def compiled_run(folder, overrides):
 def test_compiled_equals_eager_and_compiles_only_in_step_1(tmp_path, ranks, overrides):
     compiled, eager = tmp_path / "compiled", tmp_path / "eager"
     overrides = ["model.n_layers=4", "recipe.exempt.last=2", "training.steps=4", *overrides]
-    outcome = Job(compiled_run, compiled, overrides, ranks=ranks).wait().ok()
+    outcome = Job(compiled_run, compiled, overrides, ranks=ranks, cpu=True).wait().ok()
     # A quantized block, a plain block and the loss. Under TP the first block's input is still being communicated.
     after_step_1, at_the_end = outcome.values[0]
     assert 3 <= after_step_1 == at_the_end <= 2 + ranks
-    train(eager, *overrides, ranks=ranks, prepare=attend_as_compiled_blocks_do).ok()
+    train(eager, *overrides, ranks=ranks, prepare=attend_as_compiled_blocks_do, cpu=True).ok()
     for key in ("loss", "validation_loss", "grad_norm"):
         assert column(compiled, key) == pytest.approx(column(eager, key, first=2), rel=1e-5)
 
@@ -66,7 +66,7 @@ def compile_flex_blocks():
 
 
 def test_a_block_with_flex_attention_is_one_graph_for_all_masks():
-    assert Job(compile_flex_blocks).wait().ok().values == [1]
+    assert Job(compile_flex_blocks, cpu=True).wait().ok().values == [1]
 
 
 def poison_a_compiled_run():
@@ -76,4 +76,4 @@ def poison_a_compiled_run():
 
 def test_a_non_finite_value_is_found_inside_compiled_blocks(tmp_path):
     overrides = ["recipe=bf16", "training.compile=true", "training.max_skipped_steps=2"]
-    assert "w2: forward weight" in train(tmp_path, *overrides, prepare=poison_a_compiled_run).error(1)
+    assert "w2: forward weight" in train(tmp_path, *overrides, prepare=poison_a_compiled_run, cpu=True).error(1)

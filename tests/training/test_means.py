@@ -42,8 +42,8 @@ def test_tensor_parallel_equals_one_rank(unbroken):
 @pytest.mark.parametrize(("ranks", "layout"), [(1, "fsdp"), (2, "tp")])
 def test_compiled_and_checkpointed_equals_eager(tmp_path, ranks, layout):
     overrides = [CENTRED, f"parallelism={layout}", "training.activation_checkpoint=selective", "training.steps=3"]
-    after_step_1, at_the_end = Job(compiled_run, tmp_path / "a", overrides, ranks=ranks).wait().ok().values[0]
-    train(tmp_path / "b", *overrides, ranks=ranks, prepare=attend_as_compiled_blocks_do).ok()
+    after_step_1, at_the_end = Job(compiled_run, tmp_path / "a", overrides, ranks=ranks, cpu=True).wait().ok().values[0]
+    train(tmp_path / "b", *overrides, ranks=ranks, prepare=attend_as_compiled_blocks_do, cpu=True).ok()
     assert after_step_1 == at_the_end
     torch.testing.assert_close(means(tmp_path / "a"), means(tmp_path / "b"))
 

@@ -81,7 +81,7 @@ def test_a_lost_data_order_is_reported(tmp_path, unbroken):
 
 def inspect_ranks(folder, overrides):
     with open_trainer(load_config([*MICRO, f"run.dir={folder}", *overrides])) as trainer:
-        weights = {name: weight.full_tensor() for name, weight in trainer.model.state_dict().items()}
+        weights = {name: weight.full_tensor().cpu() for name, weight in trainer.model.state_dict().items()}
         with torch.profiler.profile() as profile:
             trainer.train_step()
         calls = Counter(event.name.split(" (")[0] for event in profile.events())

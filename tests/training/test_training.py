@@ -50,7 +50,9 @@ def test_training_equals_a_plain_loop(tmp_path):
     train(tmp_path, *overrides).ok()
     # A tenth of the steps warm up, and the last 15% decay towards 1%.
     rates = [0.005, *[0.01] * 17, 0.0067, 0.0034]
-    losses, norms, validation_loss, weights = Job(plain_training, tmp_path, overrides, rates).wait().ok().values[0]
+    losses, norms, validation_loss, weights = (
+        Job(plain_training, tmp_path, overrides, rates, cpu=True).wait().ok().values[0]
+    )
     assert column(tmp_path, "lr") == pytest.approx(rates)
     assert column(tmp_path) == pytest.approx(losses, rel=1e-5)
     assert column(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-3)
