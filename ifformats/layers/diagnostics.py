@@ -95,8 +95,17 @@ def group_choices(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's whole scale, and whether it chose an integer grid."""
     _, stored, tensor_scale = quantize(source, _packing(spec), key, backend, process_group)[0].packed
-    scale, choice = decode_scale(stored.int(), spec)
-    return scale * tensor_scale, torch.tensor([grid.is_integer for grid in spec.grids], device=source.device)[choice]
+    (scales, is_integer), stored = _stored_scales(spec, source.device), stored.int()
+    return scales[stored] * tensor_scale, is_integer[stored]
+
+
+@functools.cache
+def _stored_scales(spec: Spec, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """For every stored scale, its value and whether its grid is an integer one. A GPU looks them up in one launch."""
+    scale, choice = decode_scale(
+        torch.arange(spec.grid_count << spec.choice_shift, dtype=torch.int32, device=device), spec
+    )
+    return scale, torch.tensor([grid.is_integer for grid in spec.grids], device=device)[choice]
 
 
 @functools.cache

@@ -13,6 +13,14 @@ def pytest_addoption(parser):
     parser.addoption("--arch", type=int, default=90, help="the emulated GPU, such as 80 for sm_80")
 
 
+@pytest.fixture(autouse=True)
+def _forget_launches():
+    """Each belongs to the GPU that it was first made on."""
+    from ifformats.kernels.gpu import tiling
+
+    tiling.forget_launches()
+
+
 @pytest.fixture
 def gpu(request):
     from tests.simulated_gpu.ptxsim import emulate

@@ -19,11 +19,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", list(cases), ids=lambda case: case.name)
 
 
-@pytest.fixture(autouse=True)
-def _forget_launches():
-    tiling.forget_launches()
-
-
 def test_the_compiled_kernels_equal_the_reference(case, gpu):
     """Triton makes the first launch. Our remembered ones must make all others, and agree with it."""
     first = run(launch, case.make(case.values[0]), case.specs)[1]
