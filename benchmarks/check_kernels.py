@@ -23,8 +23,9 @@ def check(case: Case, values: str, device: str) -> Counter[str]:
         outputs = kernels.quantize(x, *case.specs, torch.tensor(KEY, device=where), None)
         results.append(torch.cat([each.cpu().flatten() for each in values_of(outputs, x, case.specs, kernels)]))
     actual, expected = results
-    if not expected.isfinite().all():
+    if not x.isfinite().all():
         checks.require(not actual[~expected.isfinite()].isfinite().any(), "a NaN or an infinity became a number")
+    if not expected.isfinite().all():  # also where a rotation overflows, which depends on the order of its sums
         return Counter()
     differing = int((~actual.isclose(expected, rtol=1e-5, atol=0)).sum())
     checks.require(differing <= 0.005 * len(actual), f"{differing} of {len(actual)} values differ")

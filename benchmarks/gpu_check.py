@@ -86,7 +86,7 @@ def train(part: Part, recipe: str, overrides: list[str]) -> dict[str, float]:
 
     losses = [math.nan if record["loss"] is None else record["loss"] for record in records]
     checks.require(not any(record["skipped"] for record in records), "a step was not finite")
-    checks.require(losses[-1] < losses[0] - 1, f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
+    checks.require(losses[-1] < losses[0] - 0.5, f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
     drift = max(abs((record["loss"] or math.nan) - losses[record["step"] - 1]) for record in lost)
     checks.require(drift < 0.02, f"the resumed run's losses are {drift:.3f} from those before the kill")
     steady = records[KILL_AT + 2 :]

@@ -7,6 +7,7 @@ import torch
 import triton
 from safetensors.torch import load_file
 
+from benchmarks import check_kernels
 from benchmarks.kernel_cases import OPERANDS, Case, all_cases, core_cases, plain
 from ifformats.kernels.gpu import launch, tiling
 from tests.simulated_gpu.comparison import assert_kernels_equal_the_reference, run, same
@@ -27,6 +28,13 @@ def test_the_compiled_kernels_equal_the_reference(case, gpu):
         assert all(same(*pair).all() for pair in zip(first, again, strict=True))
         for values in case.values:
             assert_kernels_equal_the_reference(case.make(values), case.specs, gpu.arch)
+
+
+def test_the_check_for_real_gpus_passes_right_kernels_and_fails_wrong_ones(gpu, monkeypatch, capsys):
+    assert check_kernels.main(list(core_cases()), "cpu") == 0, capsys.readouterr().out
+    quantize = launch.quantize
+    monkeypatch.setattr(launch, "quantize", lambda x, row, column, key, share: quantize(x, row, column, key + 1, share))
+    assert check_kernels.main([Case("if4_hadamard gradient")], "cpu") == 1
 
 
 def test_one_shape_in_several_dtypes_and_alignments(gpu):
