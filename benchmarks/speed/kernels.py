@@ -33,7 +33,7 @@ def _fake_quantize(
     x = random(*shape).to(dtype)
     ours = partial(fake_quantize, x, name, **options)
     check_same(ours(), ours(backend="reference"))
-    plain_if4 = name == "if4" and not options
+    plain_if4 = name == "if4" and not options and (len(x) > 1 or x.numel() < 2**16)  # theirs pads to 128 rows
     rivals = {"paper": paper.fake_quantizer(x, {})} if plain_if4 else {"if4": partial(fake_quantize, x, "if4")}
     rivals["plain torch"] = None if ON_GPU else partial(ours, backend="reference")
     return _against_floor(x, 6 if FORMATS[name].scale_type.needs_tensor_scale else 4, {"ours": ours, **rivals})

@@ -9,6 +9,7 @@ import ctypes
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,14 @@ Runner = Callable[[Kernel, Any, int], None]
 
 # With fewer elements, starting a thread takes longer than it saves.
 _OPENMP_ELEMENTS, _HELPER_ELEMENTS = 2**15, 2**18
+# A helper that takes this long over its last task has lost its core to another program, and is left out for a while.
+_STALL_SECONDS, _REST_SECONDS = 1e-3, 0.05
 
 # The entry point of whichever OpenMP library torch is linked to, if any.
 _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _offers: queue.SimpleQueue[tuple[Any, Kernel, Any]] = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
+_resting: list[float] = []  # until when each such helper is left out
 
 
 def _take(turn: threading.Lock, kernel: Kernel, arguments: Any) -> None:
@@ -43,8 +47,10 @@ def _help() -> None:
 def on_own_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
     """The caller works too, and waits only for those helpers that began before the tasks ran out."""
     helpers = min(torch.get_num_threads() - 1, elements // _HELPER_ELEMENTS)
-    if not helpers:
-        return kernel(arguments)
+    helpers -= sum(time.monotonic() < until for until in _resting) if helpers else 0
+    if helpers <= 0:
+        kernel(arguments)
+        return
     while len(_helpers) < helpers:
         _helpers.append(helper := threading.Thread(target=_help, name="ifformats-kernel", daemon=True))
         helper.start()
@@ -52,9 +58,11 @@ def on_own_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
     for turn in turns:
         _offers.put((turn, kernel, arguments))
     kernel(arguments)
+    done = time.monotonic()
     for turn in turns:
         turn.acquire()  # waits for a helper that has begun, and shuts out one that has not
-    return None
+    if time.monotonic() - done > _STALL_SECONDS:
+        _resting[:] = [*(until for until in _resting if until > done), done + _REST_SECONDS]
 
 
 def on_torch_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
