@@ -12,7 +12,7 @@ import ifformats
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "checks", "files", "tables"},
+    {"errors", "checks", "files", "memory", "tables"},
     {"kernels"},
     {"formats", "quantizers"},
     {"recipe", "layers"},

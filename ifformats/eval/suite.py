@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ifformats.eval.perplexity import perplexity
+from ifformats.memory import keep_freed_memory
 from ifformats.ptq.inventory import Inventory, find_layers
 from ifformats.ptq.scheme import Scheme
 from ifformats.ptq.sources import Source
@@ -34,6 +35,8 @@ class Suite:
     def measure(
         self, model: Any, tokenizer: Any, scheme: Scheme | None = None, inventory: Inventory | None = None
     ) -> Row:
+        if model.device.type == "cpu":
+            keep_freed_memory()
         row: Row = {"format": UNQUANTIZED, "bits": 16.0, "perplexity": None, "quantized_share": 0.0}
         if scheme and inventory:
             weights = scheme.gemm.right

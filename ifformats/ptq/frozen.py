@@ -6,7 +6,9 @@ from torch import nn
 
 from ifformats.kernels.spec import Spec
 from ifformats.ptq.scheme import Scheme
-from ifformats.quantizers.functions import fake_quantize
+from ifformats.quantizers import ops
+from ifformats.quantizers.backends import backend_for
+from ifformats.quantizers.functions import straight_through
 from ifformats.quantizers.packed import PackedTensor
 from ifformats.quantizers.rotation import multiply_blocks, rotation_matrix
 
@@ -24,6 +26,7 @@ class InputStage(nn.Module):
     def __init__(self, scheme: Scheme, device: torch.device, readers: int = 1) -> None:
         super().__init__()
         self.quantizer, self.per_token, self.readers = scheme.gemm.left, scheme.per_token, readers
+        self._read = ops.Read(self.quantizer.spec() if self.quantizer else None)
         spec = Spec(rotation=scheme.gemm.rotation)
         rotation = rotation_matrix(spec, None, device) * spec.rotation_norm if spec.rotation else None
         self.register_buffer("rotation", rotation, persistent=False)
@@ -45,12 +48,12 @@ class InputStage(nn.Module):
     def quantize(self, x: torch.Tensor) -> torch.Tensor:
         if (quantizer := self.quantizer) is None:
             return x
-        options = {"square": quantizer.square, "headroom": quantizer.headroom, "search": quantizer.search}
+        backend = backend_for("auto", x.device, in_layer=True)
         if not self.per_token or not quantizer.format.scale_type.needs_tensor_scale:
-            return fake_quantize(x, quantizer.format, **options)  # type: ignore[arg-type]
+            return straight_through(x, ops.quantize(x, self._read, None, backend)[0].matrix)
         # Every token then peaks at exactly 1, so the tensor scale is the same whatever else is in the batch.
-        amax = x.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
-        return fake_quantize(x / amax, quantizer.format, **options) * amax  # type: ignore[arg-type]
+        amax = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp_min(torch.finfo(x.dtype).tiny)
+        return straight_through(x, ops.quantize(x / amax, self._read, None, backend)[0].matrix.mul_(amax.detach()))
 
     def forward(self, x: torch.Tensor, reader: int = 0) -> torch.Tensor:
         """The first reader does the work, and the last one lets go of the result."""

@@ -53,6 +53,11 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
+def straight_through(x: torch.Tensor, quantized: torch.Tensor) -> torch.Tensor:
+    """`quantized`, with its gradient passed on to x unchanged."""
+    return _StraightThrough.apply(x, quantized) if x.requires_grad and torch.is_grad_enabled() else quantized
+
+
 def fake_quantize(
     x: torch.Tensor,
     format: FormatLike,
@@ -86,8 +91,7 @@ def fake_quantize(
     # Groups along the first dimension are written column by column, so that the result needs no transposing.
     spec_json = _spec_json(format, square, rounding, headroom, search, column_major=x.ndim > 1 and dim % x.ndim == 0)
     (matrix,) = _run(x, spec_json, dim, rounding, seed, backend)
-    result = from_matrix(matrix, x.shape, dim)
-    return _StraightThrough.apply(x, result) if x.requires_grad and torch.is_grad_enabled() else result
+    return straight_through(x, from_matrix(matrix, x.shape, dim))
 
 
 def quantize(

@@ -3,7 +3,6 @@
 Import this before anything from `torchtitan`, whose modules copy the patched names as they load.
 """
 
-import ctypes
 import logging
 import os
 import warnings
@@ -16,6 +15,8 @@ import torch.distributed.fsdp
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, and_masks, flex_attention
+
+from ifformats.memory import keep_freed_memory
 
 # torch 2.11 lacks this class. TorchTitan imports it, but with this back end only annotates with it.
 vars(torch.distributed.fsdp).setdefault("DataParallelMeshDims", type("DataParallelMeshDims", (), {}))
@@ -37,10 +38,7 @@ from torchtitan.tools import utils  # noqa: E402
 if not torch.cuda.is_available():
     # TorchTitan seeds DTensor's generator, which is indeed wrong on a CPU. The model does not draw from it.
     warnings.filterwarnings("ignore", "DTensor (random operators|manual_seed).* cpu device mesh")
-    # Keep freed memory for the next step, as a GPU's allocator does. Fetching it anew takes a fifth of a step.
-    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # glibc's most
+    keep_freed_memory()
     utils.device_type = "cpu"
     utils.device_module = SimpleNamespace(
         set_device=lambda device: None,

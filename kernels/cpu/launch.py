@@ -50,9 +50,9 @@ def _arguments(matrix: torch.Tensor, specs: Any, key: int, operands: Any) -> Arg
     return arguments
 
 
-def _run(kernel: Kernel, arguments: Arguments, runner: Runner) -> None:
+def _run(kernel: Kernel, arguments: Arguments, runner: Runner, candidates: int = 1) -> None:
     arguments.next_task = 0
-    runner(kernel, ctypes.byref(arguments), arguments.rows * arguments.columns)
+    runner(kernel, ctypes.byref(arguments), arguments.rows * arguments.columns * candidates)
 
 
 def _in_short_rows(x: torch.Tensor, spec: Spec) -> torch.Tensor:
@@ -95,7 +95,7 @@ def quantize(
         if share_amax is not None:  # unswapped, since the ranks' strides need not agree
             share_amax(amax := x.new_tensor(arguments.amax[::order], dtype=torch.int32))
             arguments.amax[::order] = amax.tolist()
-    _run(functions["quantize"], arguments, runner)
+    _run(functions["quantize"], arguments, runner, sum(spec.candidate_count or 1 for spec in specs if spec))
     return outputs
 
 

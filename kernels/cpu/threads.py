@@ -16,19 +16,20 @@ from typing import Any
 import torch
 
 Kernel = Callable[[Any], None]
-# Runs a kernel on a pointer to its arguments, for a matrix of this many elements.
+# Runs a kernel on a pointer to its arguments, given how many values it will round.
 Runner = Callable[[Kernel, Any, int], None]
 
-# With fewer elements, starting a thread takes longer than it saves.
-_OPENMP_ELEMENTS, _HELPER_ELEMENTS = 2**15, 2**18
-# A helper that takes this long over its last task has lost its core to another program, and is left out for a while.
-_STALL_SECONDS, _REST_SECONDS = 1e-3, 0.05
+# With less work, starting a thread takes longer than it saves.
+_OPENMP_WORK, _HELPER_WORK = 2**15, 2**20
+# A caller that is off its core for this long, pre-empted or waiting for a helper that was, has stalled. Once may be
+# chance. Each further stall within a short while means that another program holds a core, and leaves one helper out.
+_STALL_SECONDS, _RECENT_SECONDS = 1e-3, 0.15
 
 # The entry point of whichever OpenMP library torch is linked to, if any.
 _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _offers: queue.SimpleQueue[tuple[Any, Kernel, Any]] = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
-_resting: list[float] = []  # until when each such helper is left out
+_stalls: list[float] = []  # when each recent one happened
 
 
 def _take(turn: threading.Lock, kernel: Kernel, arguments: Any) -> None:
@@ -44,30 +45,35 @@ def _help() -> None:
         _take(*_offers.get())
 
 
-def on_own_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
+def _seconds_off_core() -> float:
+    return time.monotonic() - time.thread_time()
+
+
+def on_own_threads(kernel: Kernel, arguments: Any, work: int) -> None:
     """The caller works too, and waits only for those helpers that began before the tasks ran out."""
-    helpers = min(torch.get_num_threads() - 1, elements // _HELPER_ELEMENTS)
-    helpers -= sum(time.monotonic() < until for until in _resting) if helpers else 0
+    helpers = min(torch.get_num_threads() - 1, work // _HELPER_WORK)
+    if helpers:
+        _stalls[:] = [when for when in _stalls if when > time.monotonic() - _RECENT_SECONDS]
+        helpers -= len(_stalls[1:])
     if helpers <= 0:
         kernel(arguments)
         return
     while len(_helpers) < helpers:
         _helpers.append(helper := threading.Thread(target=_help, name="ifformats-kernel", daemon=True))
         helper.start()
-    turns = [threading.Lock() for _ in range(helpers)]
+    turns, idle = [threading.Lock() for _ in range(helpers)], _seconds_off_core()
     for turn in turns:
         _offers.put((turn, kernel, arguments))
     kernel(arguments)
-    done = time.monotonic()
     for turn in turns:
         turn.acquire()  # waits for a helper that has begun, and shuts out one that has not
-    if time.monotonic() - done > _STALL_SECONDS:
-        _resting[:] = [*(until for until in _resting if until > done), done + _REST_SECONDS]
+    if _seconds_off_core() - idle > _STALL_SECONDS:
+        _stalls.append(time.monotonic())
 
 
-def on_torch_threads(kernel: Kernel, arguments: Any, elements: int) -> None:
-    if _openmp_parallel is None or elements <= _OPENMP_ELEMENTS:
-        on_own_threads(kernel, arguments, elements)
+def on_torch_threads(kernel: Kernel, arguments: Any, work: int) -> None:
+    if _openmp_parallel is None or work <= _OPENMP_WORK:
+        on_own_threads(kernel, arguments, work)
     else:  # all of them, since OpenMP would end the threads that a smaller team leaves out
         _openmp_parallel(kernel, arguments, torch.get_num_threads(), 0)
 

@@ -128,11 +128,27 @@ def test_it_follows_torchs_number_of_threads(thread_count, monkeypatch):
     offers = []
     monkeypatch.setattr(threads, "_offers", type("Queue", (), {"put": staticmethod(offers.append)}))
     monkeypatch.setattr(threads, "_helpers", [None] * 8)  # which never come, so the caller does all the work
+    monkeypatch.setattr(threads, "_stalls", [])
     x = torch.randn(1024, 2048)
     for count in (1, 3):
         thread_count(count)
         assert torch.equal(fake_quantize(x, "mxfp4"), fake_quantize(x, "mxfp4", backend="reference"))
         assert len(offers) == count - 1
+
+
+def test_helpers_that_keep_losing_their_cores_are_left_out(thread_count, monkeypatch):
+    offers = []
+    monkeypatch.setattr(threads, "_offers", type("Queue", (), {"put": staticmethod(offers.append)}))
+    for name, value in (("_helpers", [None] * 8), ("_stalls", []), ("_STALL_SECONDS", -1), ("_RECENT_SECONDS", 1e6)):
+        monkeypatch.setattr(threads, name, value)
+    thread_count(3)
+    for expected in (2, 2, 1, 0, 0):
+        threads.on_own_threads(lambda arguments: None, None, 2**30)
+        assert len(offers) == expected
+        offers.clear()
+    monkeypatch.setattr(threads, "_RECENT_SECONDS", -1)
+    threads.on_own_threads(lambda arguments: None, None, 2**30)
+    assert len(offers) == 2
 
 
 def test_several_callers_at_once(thread_count):
