@@ -105,10 +105,10 @@ def test_weights_are_quantized_once_and_shared_inputs_once_a_call(monkeypatch):
         monkeypatch.setattr(module, name, lambda *args, **options: calls.append(name) or function(*args, **options))
 
     counted(group, "quantize")
-    counted(frozen, "fake_quantize")
+    counted(frozen, "straight_through")  # once for each quantized input
     model = quantized(random_model("llama"), "if4")
     logits(model), logits(model)
-    assert (calls.count("quantize"), calls.count("fake_quantize")) == (2 * 7, 2 * 2 * 4)
+    assert (calls.count("quantize"), calls.count("straight_through")) == (2 * 7, 2 * 2 * 4)
 
 
 def test_bfloat16_model_stays_bfloat16_and_generates():
